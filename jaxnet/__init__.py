@@ -1,0 +1,8 @@
+"""A functional training framework for JAX.
+
+The public names are listed in `__init__.pyi`. Each is imported on first use, which keeps `import jaxnet` instant.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

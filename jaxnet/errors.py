@@ -1,0 +1,28 @@
+"""Errors that more than one part of jaxnet raises or recognises."""
+
+import importlib
+import operator
+from types import ModuleType
+from typing import Any
+
+
+class OutOfRange(ValueError):
+    """A class label or token id that the model does not have."""
+
+
+def positive_int(name: str, value: Any) -> int:
+    """Return `value` as an int, or say that the argument `name` must be a whole number of at least 1."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, but got {value!r}.")
+    return operator.index(value)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or say which of jaxnet's extras installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'This needs {module.partition(".")[0]}. In your copy of jaxnet, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

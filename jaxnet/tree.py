@@ -1,0 +1,61 @@
+"""Slash-separated paths, which name a leaf in checkpoints, freezing, summaries and errors."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+import jax
+
+PyTree: TypeAlias = Any
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """Join a JAX key path with slashes, as in `"head/kernel"`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """List each leaf with its path, in JAX's order.
+
+    >>> named_leaves({"head": {"kernel": 1, "bias": 2}})
+    [('head/bias', 2), ('head/kernel', 1)]
+    """
+    return [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def map_named(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """Like `jax.tree.map`, with each leaf's path as the first argument."""
+    return jax.tree.map_with_path(lambda path, *leaves: fn(path_name(path), *leaves), tree, *rest)
+
+
+def select(tree: PyTree, patterns: str | Iterable[str]) -> set[str]:
+    """Return the paths of the leaves that match a shell-style pattern, or lie under a path that does.
+
+    A pattern that starts with `!` takes its matches out again. A pattern that matches nothing is an error.
+
+    >>> sorted(select({"body": {"kernel": 1, "bias": 2}, "head": {"kernel": 3}}, ["*", "!head"]))
+    ['body/bias', 'body/kernel']
+    """
+    paths = [path for path, _ in named_leaves(tree)]
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    selected = set(paths) if patterns and patterns[0].startswith("!") else set()
+    for pattern in patterns:
+        glob = pattern.removeprefix("!").rstrip("/")
+        matches = {path for path in paths if fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*")}
+        if not matches:
+            shown = ", ".join(paths[:8]) + (", ..." if len(paths) > 8 else "")
+            raise ValueError(f"The pattern {pattern!r} matches nothing. The paths are {shown}.")
+        selected = selected - matches if pattern.startswith("!") else selected | matches
+    return selected
+
+
+@jax.tree_util.register_pytree_node_class
+class FrozenBuffers(dict[str, Any]):
+    """Marks the buffers of a frozen layer: it must use them as in inference, and return them unchanged."""
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Any]], None]:
+        return (dict(self),), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[dict[str, Any]]) -> "FrozenBuffers":
+        return cls(children[0])
