@@ -14,18 +14,20 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+def named_leaves(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
     """List each leaf with its path, in JAX's order.
 
     >>> named_leaves({"head": {"kernel": 1, "bias": 2}})
     [('head/bias', 2), ('head/kernel', 1)]
     """
-    return [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+    return [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
-def map_named(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+def map_named(
+    fn: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> PyTree:
     """Like `jax.tree.map`, with each leaf's path as the first argument."""
-    return jax.tree.map_with_path(lambda path, *leaves: fn(path_name(path), *leaves), tree, *rest)
+    return jax.tree.map_with_path(lambda path, *leaves: fn(path_name(path), *leaves), tree, *rest, is_leaf=is_leaf)
 
 
 def select(tree: PyTree, patterns: str | Iterable[str]) -> set[str]:

@@ -1,0 +1,86 @@
+"""Metrics. Like a loss, each takes `(outputs, targets)` and returns one value per example; `whole` is for the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxnet.errors import positive_int
+from jaxnet.targets import Labels, PerExample, are_probabilities, class_labels, class_logits, paired_binary
+
+__all__ = ["accuracy", "binary_accuracy", "top_k", "whole"]
+
+
+def accuracy(logits: ArrayLike, targets: ArrayLike, *, ignore: int | None = None) -> PerExample:
+    """1 where the largest logit is the label's, else 0. Probabilities stand for their likeliest class.
+
+    >>> accuracy(jnp.array([[0.0, 1.0], [0.0, 1.0]]), jnp.array([1, 0])).tolist()
+    [1.0, 0.0]
+    """
+    logits, labels = _classified("accuracy", logits, targets, ignore)
+    return labels.result((logits.argmax(-1) == labels.index).astype(logits.dtype))
+
+
+def top_k(k: int, *, ignore: int | None = None) -> Callable[[ArrayLike, ArrayLike], PerExample]:
+    """Make a metric that is 1 where the label is among the `k` largest logits. Ties go to the lower class."""
+    k = positive_int("k", k)
+
+    def top_k_accuracy(logits: ArrayLike, targets: ArrayLike) -> PerExample:
+        logits, labels = _classified("top_k", logits, targets, ignore)
+        index = labels.index[..., None]
+        own = jnp.take_along_axis(logits, index, -1)
+        behind = (logits < own) | ((logits == own) & (jnp.arange(logits.shape[-1]) >= index))
+        return labels.result(((~behind).sum(-1) < k).astype(logits.dtype))
+
+    return top_k_accuracy
+
+
+def _classified(name: str, logits: ArrayLike, targets: ArrayLike, ignore: int | None) -> tuple[jax.Array, Labels]:
+    logits = class_logits(name, logits, "binary_accuracy")
+    if are_probabilities(logits, targets):
+        targets = jnp.argmax(jnp.asarray(targets), -1)
+    return logits, class_labels(name, logits, targets, ignore)
+
+
+def binary_accuracy(logits: ArrayLike, targets: ArrayLike) -> jax.Array:
+    """1 where a positive logit meets a true target, or another a false one, averaged over an example's logits."""
+    logits, targets = paired_binary("binary_accuracy", logits, targets)
+    return jnp.where(jnp.isnan(targets), targets, (logits > 0) == (targets > 0.5)).mean(-1)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A metric over all outputs at once, made by `whole`."""
+
+    fn: Callable[[Any, Any], Any]
+
+    def __call__(self, outputs: Any, targets: Any) -> float:
+        if isinstance(outputs, np.ndarray) and isinstance(targets, np.ndarray):
+            # A column against a vector would broadcast to a square in the user's function.
+            if outputs.shape == (*targets.shape, 1):
+                outputs = outputs[..., 0]
+            elif targets.shape == (*outputs.shape, 1):
+                targets = targets[..., 0]
+        return float(self.fn(outputs, targets))
+
+
+def whole(fn: Callable[[Any, Any], Any]) -> Whole:
+    """Make a metric that is no mean over examples, such as R², AUC or F1.
+
+    `fn(outputs, targets)` runs once, on NumPy arrays that hold the whole evaluation. It is left out of training
+    steps. A function from scikit-learn is called in its own order, with the targets first.
+
+    >>> from sklearn.metrics import r2_score
+    >>> r2 = whole(r2_score)
+    >>> r2(np.array([1.0, 2.0, 4.0]), np.array([1.0, 2.0, 3.0]))
+    0.5
+    """
+    defined = fn.func if isinstance(fn, partial) else fn
+    if (getattr(defined, "__module__", None) or "").startswith("sklearn."):
+        return Whole(lambda outputs, targets: fn(targets, outputs))
+    return Whole(fn)
