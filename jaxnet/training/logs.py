@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxnet.errors import import_extra
 
-Report: TypeAlias = Mapping[str, float]
+Report: TypeAlias = Mapping[str, Any]
 Logger: TypeAlias = Callable[[Any, Report], None]
 
 
@@ -30,7 +31,7 @@ def jsonl_logger(path: str | os.PathLike[str]) -> Logger:
         nonlocal written, known_size
         if jax.process_index() != 0:
             return
-        line = json.dumps({name: _json_number(name, value) for name, value in report.items()}).encode()
+        line = json.dumps({name: _finite_or_null(value) for name, value in report.items()}).encode()
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("a+b") as stream:
             if stream.tell() != known_size:
@@ -72,7 +73,8 @@ def tensorboard_logger(folder: str | os.PathLike[str]) -> Logger:
         step = int(report["step"])
         if step <= latest_step:
             writer.write_event(new_event(wall_time=time.time(), step=step, session_log={"status": "START"}))
-        values = [{"tag": name, "simple_value": float(value)} for name, value in report.items() if name != "step"]
+        scalars = {name: value for name, value in report.items() if name != "step" and np.ndim(value) == 0}
+        values = [{"tag": name, "simple_value": float(value)} for name, value in scalars.items()]
         writer.write_event(new_event(wall_time=time.time(), step=step, summary={"value": values}))
         writer.flush()
         latest_step = step
@@ -80,7 +82,5 @@ def tensorboard_logger(folder: str | os.PathLike[str]) -> Logger:
     return log
 
 
-def _json_number(name: str, value: float) -> float | None:
-    if name == "step":
-        return int(value)
-    return float(value) if math.isfinite(value) else None
+def _finite_or_null(value: Any) -> Any:
+    return np.where(np.isfinite(value), np.asarray(value).astype(object), np.array(None)).tolist()

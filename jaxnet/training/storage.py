@@ -22,8 +22,13 @@ FORMAT = 1
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _MANIFEST, _FORMAT_KEY = "jaxnet", "jaxnet_format"
+_UNFINISHED = ".jaxnet-*.tmp"
 _SCALARS = (bool, int, float, complex, str)
 _WIDELY_READ = {np.dtype(code) for code in "?bBhHiIqQefd"} | {np.dtype(jax.dtypes.bfloat16)}
+
+
+class DamagedFile(ValueError):
+    """A file that is truncated, fails its checksum, or is no safetensors file at all."""
 
 
 def save(path: FilePath, tree: PyTree, metadata: Any = None) -> None:
@@ -82,7 +87,7 @@ def write_atomically(path: FilePath, content: bytes) -> None:
     if path.exists() and not path.is_file():
         raise OSError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = path.with_name(_UNFINISHED.replace("*", secrets.token_hex(8)))
     try:
         with temporary.open("xb") as file:
             file.write(content)
@@ -101,6 +106,12 @@ def write_atomically(path: FilePath, content: bytes) -> None:
             os.close(folder)
 
 
+def remove_unfinished(folder: FilePath) -> None:
+    """Delete what writes that were killed left behind, in a folder that nobody else is writing to."""
+    for path in Path(folder).glob(_UNFINISHED):
+        path.unlink(missing_ok=True)
+
+
 def _read(path: FilePath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Return a file's tensors and its manifest, both checked."""
     Path(path).open("rb").close()  # Python's errors name the file, and those of safetensors do not
@@ -116,7 +127,7 @@ def _read(path: FilePath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         if not newer and manifest.pop("crc32") != _checksum(manifest, tensors):
             raise ValueError("its checksum does not match")
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}.") from error
+        raise DamagedFile(f"{path} is truncated, damaged or not a safetensors file: {error}.") from error
     if newer:
         raise ValueError(f"{path} has format {manifest[_FORMAT_KEY]}, but this jaxnet reads {FORMAT}. Upgrade jaxnet.")
     return tensors, manifest

@@ -3,6 +3,7 @@ import struct
 import threading
 
 import jax
+import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
@@ -11,7 +12,7 @@ import jaxnet as jn
 
 def run(logger, steps, loss=lambda step: 1 / step):
     for step in steps:
-        logger(None, {"step": float(step), "loss": loss(step)})
+        logger(None, {"step": step, "loss": loss(step)})
 
 
 def reports_in(path):
@@ -32,6 +33,13 @@ def test_each_report_is_a_line_of_strict_json(tmp_path):
     path = tmp_path / "new" / "log.jsonl"
     run(jn.jsonl_logger(path), [1, 2, 3], {1: 0.5, 2: float("nan"), 3: float("inf")}.get)
     assert reports_in(path) == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": None}, {"step": 3, "loss": None}]
+
+
+def test_an_array_is_a_list_in_json_and_no_scalar_in_tensorboard(tmp_path):
+    for logger in (jn.jsonl_logger(tmp_path / "log"), jn.tensorboard_logger(tmp_path)):
+        logger(None, {"step": 1, "loss": np.float32(2), "recall": np.array([0.5, np.nan])})
+    assert (tmp_path / "log").read_text() == '{"step": 1, "loss": 2.0, "recall": [0.5, null]}\n'
+    assert [value.tag for event in events_in(tmp_path) for value in event.summary.value] == ["loss"]
 
 
 def test_a_run_killed_at_any_byte_resumes_to_the_same_log(tmp_path):

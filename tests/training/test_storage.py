@@ -153,11 +153,12 @@ def test_mutated_bytes_give_the_right_value_or_an_error_that_names_the_file(path
     flipped = [whole[:at] + bytes([byte ^ 1 << rng.integers(8)]) + whole[at + 1 :] for at, byte in enumerate(whole)]
     cut = [whole[:at] for at in range(0, len(whole), 5)]
     refused = 0
+    del flipped[whole.index(b'1, \\"tree')]  # the version number, which may turn into a newer one
     for content in [*flipped, *cut, whole + b"\0", b"<html>Not found</html>"]:
         path.write_bytes(content)
         try:
             loaded, metadata = jn.load(path), storage.read_metadata(path)
-        except ValueError as error:
+        except storage.DamagedFile as error:
             assert str(path) in str(error)
             refused += 1
         else:
@@ -225,6 +226,17 @@ def test_a_full_disk_leaves_the_old_file_and_no_litter(path, monkeypatch):
         jn.save(path, np.zeros(2))
     assert list(path.parent.iterdir()) == [path]
     assert jn.load(path).tolist() == [1, 1]
+
+
+def test_what_a_killed_write_left_is_removed_and_nothing_else(path, monkeypatch):
+    (path.parent / ".notes.tmp").touch()
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        storage.write_atomically(path, b"abc")
+    assert len(list(path.parent.iterdir())) == 2
+    storage.remove_unfinished(path.parent)
+    assert [file.name for file in path.parent.iterdir()] == [".notes.tmp"]
 
 
 def test_a_write_syncs_the_content_before_the_rename_and_the_folder_after(path, monkeypatch):
