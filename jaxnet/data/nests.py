@@ -7,10 +7,14 @@ import numpy as np
 
 Nest: TypeAlias = Any
 
+_NUMPY = (np.ndarray, np.generic)
+
 
 def map_leaves(fn: Callable[[Any], Any], nest: Nest) -> Nest:
     """Apply `fn` to each leaf."""
-    if type(nest) is np.ndarray:
+    if type(nest) is tuple:  # runs for every element, so the usual case makes few calls
+        return tuple([fn(child) if isinstance(child, _NUMPY) else map_leaves(fn, child) for child in nest])
+    if isinstance(nest, _NUMPY):
         return fn(nest)
     if isinstance(nest, tuple):
         return _tuple_like(nest, [map_leaves(fn, child) for child in nest])

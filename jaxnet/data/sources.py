@@ -40,7 +40,13 @@ class Source:
 
 
 def _gather_rows(arrays: Nest, rows: Any) -> Nest:
-    return map_leaves(lambda leaf: leaf[rows], arrays)
+    def pick(leaf: Any) -> Any:
+        # `take` is up to twice as fast as indexing, but would first copy the whole of an array that is strided.
+        if type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.flags.aligned:
+            return leaf.take(rows, 0)
+        return leaf[rows]
+
+    return map_leaves(pick, arrays)
 
 
 def of_arrays(nest: Nest) -> Source:

@@ -66,9 +66,11 @@ def test_a_shuffle_of_a_trillion_takes_no_memory():
 
 
 def test_shuffle_never_copies_the_data_even_after_map_or_concatenate():
-    images = Dataset.from_arrays(np.zeros((2000, 10_000), np.uint8))
+    pixels = np.zeros((2000, 10_000), np.uint8)
+    images = Dataset.from_arrays(pixels)
     for dataset in (
         images,
+        Dataset.from_arrays(pixels[:, ::2]),
         images.map(np.negative),
         images.concatenate(Dataset.from_arrays(np.ones((9, 10_000), "B"))),
     ):
