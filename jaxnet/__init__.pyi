@@ -21,11 +21,11 @@ from .training.averages import Mean as Mean
 from .training.checkpoints import Checkpoints as Checkpoints
 from .training.ema import ema_params as ema_params
 from .training.ema import with_ema as with_ema
-from .training.engine import loop as loop
 from .training.evaluation import evaluate as evaluate
 from .training.evaluation import predict as predict
 from .training.exporting import export as export
 from .training.fitting import fit as fit
+from .training.fitting import loop as loop
 from .training.history import EarlyStopping as EarlyStopping
 from .training.history import History as History
 from .training.hosts import join_hosts as join_hosts

@@ -12,6 +12,8 @@ from jaxnet.tree import PyTree, map_named
 Task = Literal["multiclass", "binary", "regression"]
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
 
+_ALWAYS_FINE = frozenset(map(np.dtype, (np.uint8, np.int32, np.float32, np.bool_)))
+
 
 def preprocess(images: AnyArray) -> AnyArray:
     """Flatten a batch of uint8 images to float32 rows in 0..1. Takes NumPy or JAX arrays, so it is a layer too.
@@ -31,11 +33,12 @@ def preprocess(images: AnyArray) -> AnyArray:
 
 def narrow(tree: PyTree) -> PyTree:
     """Make each leaf an array of a dtype that JAX has. A value that would not survive is an error naming its leaf."""
-    return map_named(narrow_leaf, tree)
+    if all(type(leaf) is np.ndarray and leaf.dtype in _ALWAYS_FINE for leaf in jax.tree.leaves(tree)):
+        return tree  # Streams come here for every batch, and naming the leaves costs more than the check.
+    return map_named(_narrow_leaf, tree)
 
 
-def narrow_leaf(name: str, leaf: Any) -> Any:
-    """`narrow` for one leaf."""
+def _narrow_leaf(name: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     array = _numbers(name, leaf)

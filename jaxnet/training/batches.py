@@ -1,0 +1,47 @@
+"""What a batch is: a pytree of arrays, most of which have one row per example."""
+
+from statistics import mode
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.dtypes import narrow
+from jaxnet.tree import PyTree
+
+
+def as_arrays(batch: PyTree) -> PyTree:
+    """Turn whatever a loader yields, be it tensors, frames or lists of numbers, into NumPy arrays."""
+    return jax.tree.map(np.asarray, batch, is_leaf=_is_list_of_numbers)
+
+
+def as_batch(batch: PyTree) -> PyTree:
+    """`as_arrays`, in dtypes that JAX has."""
+    return narrow(as_arrays(batch))
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return type(node) is list and bool(node) and (isinstance(node[0], int | float) or _is_list_of_numbers(node[0]))
+
+
+def batch_rows(batch: PyTree) -> int:
+    """Count a batch's examples: the first size that most of its arrays share."""
+    return mode([leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.ndim] or [1])
+
+
+def has_rows(leaf: Any, rows: int) -> bool:
+    return leaf.shape[:1] == (rows,)
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def signature(tree: PyTree) -> tuple[Any, ...]:
+    """Return what a compiled program depends on: structure, shapes and dtypes."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def bytes_in(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

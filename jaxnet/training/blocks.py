@@ -1,0 +1,133 @@
+"""Running many steps in one compiled call."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.training.averages import by_name
+from jaxnet.training.batches import bytes_in, signature
+from jaxnet.training.compiling import Trace, compile_once, slow_in_a_loop, trace
+from jaxnet.training.feed import Block
+from jaxnet.training.placement import Placement
+from jaxnet.tree import PyTree, named_leaves
+
+Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+Leaves: TypeAlias = list[jax.Array]
+
+BLOCK_SECONDS = 0.6
+"""Long enough to hide the cost of a call, short enough for Ctrl-C to act within a second."""
+_MOST_LOGGED_BYTES = 16 << 20
+
+
+@dataclass
+class _Program:
+    traced: Trace
+    constants: Leaves
+    looped: bool
+    executable: Future[jax.stages.Compiled]
+    seconds_per_step: float = float("inf")
+
+
+class BlockRunner:
+    """Runs a step over blocks, with one program per shape of batch.
+
+    The loop's bounds are arguments, so a step goes through the same program wherever a block is cut. That is what
+    makes a resumed run bit-identical.
+    """
+
+    def __init__(self, step: Step, placement: Placement) -> None:
+        self._step, self._placement = step, placement
+        self._programs: dict[Any, _Program] = {}
+
+    def prepare(self, state: PyTree, block: Block) -> _Program:
+        """Trace the step for this kind of block, and start compiling it."""
+        kind = signature(block.batch)
+        if kind not in self._programs:
+            self._programs[kind] = self._build(state, block)
+        return self._programs[kind]
+
+    def steps_within(self, seconds: float, state: PyTree, block: Block) -> int:
+        """Estimate how many steps fit in `seconds`: one, until the first has been timed."""
+        return max(1, int(seconds / self.prepare(state, block).seconds_per_step))
+
+    def run(self, state: PyTree, block: Block, start: int, stop: int) -> tuple[PyTree, dict[str, Any]]:
+        """Run a block's steps from `start` to `stop`. Each metric comes back on the host, with an entry per step."""
+        program = self.prepare(state, block)
+        executable = program.executable.result()
+        began = time.perf_counter()
+        # The steps update a copy in place. The original stays whole for the caller, a callback or a replay.
+        leaves = jax.device_put(jax.tree.leaves(state), may_alias=False)
+        inputs = program.constants, jax.tree.leaves(block.stored), jax.tree.leaves(block.stack)
+        if program.looped:
+            leaves, logs = executable(leaves, *inputs, np.int32(start), np.int32(stop))
+            logs = [np.asarray(log)[start:stop] for log in logs]
+        else:
+            each_step = []
+            for index in range(start, stop):
+                leaves, metrics = executable(leaves, *inputs, np.int32(index))
+                each_step.append(metrics)
+            logs = [np.stack(column) for column in zip(*jax.device_get(each_step), strict=True)]
+        jax.block_until_ready(leaves)
+        program.seconds_per_step = (time.perf_counter() - began) / (stop - start)
+        state, metrics = jax.tree.structure(program.traced.outputs).unflatten([*leaves, *logs])
+        return state, by_name(metrics)
+
+    def _build(self, state: PyTree, block: Block) -> _Program:
+        traced = trace(self._step, state, block.batch)
+        _check_outputs(state, traced.outputs)
+        leaves, logged = jax.tree.leaves(state), jax.tree.leaves(traced.outputs[1])
+        shardings = [leaf.sharding for leaf in leaves]
+        stored_structure, stack_structure = jax.tree.structure(block.stored), jax.tree.structure(block.stack)
+
+        # Both forms take flat lists, so that an executable holds nothing of one call's pytrees.
+        def one_step(leaves: Leaves, constants: Leaves, stored: Leaves, stack: Leaves, index: Any) -> Any:
+            batch = block.batch_at(index, stored_structure.unflatten(stored), stack_structure.unflatten(stack))
+            state, metrics = traced(constants, leaves, self._placement.split(batch))
+            leaves = jax.tree.leaves(state)
+            if len(self._placement.devices) > 1:
+                leaves = jax.lax.with_sharding_constraint(leaves, shardings)
+            return leaves, jax.tree.leaves(metrics)
+
+        def many_steps(leaves: Leaves, constants: Leaves, stored: Leaves, stack: Leaves, start: Any, stop: Any) -> Any:
+            def body(index: jax.Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
+                leaves, metrics = one_step(carry[0], constants, stored, stack, index)
+                return leaves, [
+                    jax.lax.dynamic_update_index_in_dim(log, value, index, 0, allow_negative_indices=False)
+                    for log, value in zip(carry[1], metrics, strict=True)
+                ]
+
+            logs = [jnp.zeros((block.capacity, *metric.shape), metric.dtype) for metric in logged]
+            return jax.lax.fori_loop(start, stop, body, (leaves, logs))
+
+        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(traced.closed)
+        form: Callable[..., Any] = many_steps if looped else one_step
+        constants = self._placement.put(list(traced.closed.consts))
+        lowered = jax.jit(form, donate_argnums=0, out_shardings=(shardings, self._placement.sharding())).lower(
+            leaves,
+            constants,
+            jax.tree.leaves(block.stored),
+            jax.tree.leaves(block.stack),
+            *[np.int32(0)] * (1 + looped),
+        )
+        return _Program(traced, constants, looped, compile_once(lowered, self._placement.devices))
+
+
+def _check_outputs(state: PyTree, outputs: PyTree) -> None:
+    if not isinstance(outputs, tuple) or len(outputs) != 2:
+        raise TypeError("A step must return (state, metrics).")
+    if signature(outputs[0]) == signature(state):
+        return
+    before, after = ({path: f"{x.dtype}{list(x.shape)}" for path, x in named_leaves(t)} for t in (state, outputs[0]))
+    for path in before | after:
+        if before.get(path) != after.get(path):
+            raise TypeError(
+                f"A step must return a state like the one it took, but {path or 'the state'} went from "
+                f"{before.get(path, 'nothing')} to {after.get(path, 'nothing')}. Start with the latter."
+            )
+    raise TypeError(f"A step took the state {jax.tree.structure(state)} but returned {jax.tree.structure(outputs[0])}.")

@@ -1,0 +1,164 @@
+"""Running a model without training it: exact averages, and predictions."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxnet.data import Dataset
+from jaxnet.errors import positive_int
+from jaxnet.training.averages import Collected, Totals, weighted
+from jaxnet.training.batches import as_arrays
+from jaxnet.training.blocks import BLOCK_SECONDS, BlockRunner
+from jaxnet.training.diagnosis import batch_on_host, cause_in_batch
+from jaxnet.training.feed import Block, Feed
+from jaxnet.training.history import Report
+from jaxnet.training.objective import Metrics, Objective, PlainLoss, Result, as_objective
+from jaxnet.training.placement import Devices, Placement
+from jaxnet.training.state import weights_of
+from jaxnet.tree import PyTree
+
+_VALUES_PER_BATCH = 1 << 18
+
+
+class _Carry(NamedTuple):
+    params: PyTree
+    buffers: PyTree
+    step: Any
+
+
+class Evaluator:
+    """Evaluates one objective on the same batches again and again, tracing it once."""
+
+    def __init__(self, objective: Objective, batches: Iterable[Any], placement: Placement, name: str) -> None:
+        self.feed = Feed(batches, placement, resident=False, name=name)
+        if self.feed.length == math.inf:
+            raise ValueError(f"{name} is endless, so it cannot be evaluated. Add .take(n), or leave out repeat().")
+        self.feed.first_batch(0)
+        self._objective, self._placement = objective, placement
+        self._runner = BlockRunner(self._step, placement)
+
+    def _step(self, carry: _Carry, batch: PyTree) -> tuple[_Carry, Metrics]:
+        # The same noise at every evaluation keeps two scores comparable.
+        key = jax.random.fold_in(jax.random.key(0), carry.step)
+        _, (_, metrics) = self._objective(carry.params, carry.buffers, batch, key, False)
+        return carry._replace(step=carry.step + 1), metrics
+
+    def __call__(self, state_or_params: PyTree, buffers: PyTree = None) -> Report:
+        totals, collected = Totals(), dict[str, list[Collected]]()
+        for metrics, steps, rows in self._stretches(_Carry(*weights_of(state_or_params, buffers), np.int32(0))):
+            for name in [name for name, metric in metrics.items() if isinstance(metric, Collected)]:
+                collected.setdefault(name, []).append(metrics.pop(name))
+            totals = totals.add(metrics, steps, rows)
+        if totals.steps == 0:
+            raise self.feed.empty()
+        return totals.means() | {name: _finish(parts) for name, parts in collected.items()}
+
+    def _stretches(self, carry: _Carry) -> Iterator[tuple[Metrics, int, int]]:
+        carry, offset, explained = self._placement.put(carry), 0, False
+        with closing(self.feed.blocks(0)) as blocks:
+            for block in blocks:
+                start = 0
+                while start < block.count:
+                    stop = block.count
+                    if not self._placement.many_hosts:  # There, hosts must cut alike.
+                        stop = min(stop, start + self._runner.steps_within(BLOCK_SECONDS, carry, block))
+                    carry, metrics = self._runner.run(carry, block, start, stop)
+                    if not explained and (bad := _first_nan(metrics)) is not None:
+                        self._explain(carry, block, start + bad, offset + start + bad)
+                        explained = True
+                    yield metrics, stop - start, block.rows
+                    start = stop
+                offset += block.count
+
+    def _explain(self, carry: _Carry, block: Block, index: int, offset: int) -> None:
+        """Raise if the data is to blame for a NaN. One that comes from the model is a result like any other."""
+        if cause := cause_in_batch(self._step, carry, batch_on_host(block, index), self.feed.row_numbers(0, offset)):
+            raise ValueError(f"Batch {offset} of {self.feed.name} gave NaN. {cause}")
+
+
+def _first_nan(metrics: Metrics) -> int | None:
+    values = [m.rows[0] if isinstance(m, Collected) else weighted(m, 1).value for m in metrics.values()]
+    # A maximum is NaN if any value is.
+    bad = [np.flatnonzero(np.isnan(x.reshape(len(x), -1).max(1, initial=0))) for x in jax.tree.leaves(values)]
+    return min((int(steps[0]) for steps in bad if steps.size), default=None)
+
+
+def _finish(parts: list[Collected]) -> Any:
+    def join(*stretches: np.ndarray) -> np.ndarray:
+        if len(shapes := {stretch.shape[2:] for stretch in stretches}) > 1:
+            raise ValueError(f"Examples of shapes {sorted(shapes)} do not join into one array. Pad all batches alike.")
+        return np.concatenate([batch for stretch in stretches for batch in stretch])
+
+    return parts[0].finish(*jax.tree.map(join, *(part.rows for part in parts)))
+
+
+def evaluate(
+    objective: Objective | PlainLoss,
+    state: PyTree,
+    batches: Iterable[Any],
+    *,
+    buffers: PyTree = None,
+    devices: Devices = None,
+) -> Report:
+    """Return the loss and each metric in inference mode, averaged over examples whatever the batch sizes.
+
+    `state` is a `TrainState`, or params with `buffers` if the model has any.
+
+    >>> evaluate(lambda w, x: (w * x).mean(), 1.0, [np.zeros(3), np.array([8.0])])
+    {'loss': 2.0}
+    """
+    placement = Placement.of(devices, state)
+    return Evaluator(as_objective(objective), batches, placement, "batches")(state, buffers)
+
+
+def predict(
+    model: Any,
+    state: PyTree,
+    x: PyTree,
+    *,
+    batch_size: int | None = None,
+    buffers: PyTree = None,
+    devices: Devices = None,
+) -> PyTree:
+    """Return a model's outputs for `x` as NumPy arrays, worked out in batches.
+
+    Args:
+        model: A layer, or a function `model(params, x)`.
+        state: A `TrainState`, or params with `buffers` if the model has any.
+        x: An array, a tuple or dict of arrays, or a `Dataset` of batches of `x` or of `(x, y)`.
+        batch_size: For arrays; by default it suits the size of an example.
+        buffers: Take the place of the state's.
+        devices: As for `fit`.
+    """
+
+    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
+        inputs = batch[0] if isinstance(x, Dataset) and isinstance(batch, tuple) and len(batch) == 2 else batch
+        outputs = model.apply(params, inputs, buffers) if hasattr(model, "apply") else model(params, inputs)
+        return jax.numpy.zeros(()), (buffers, {"outputs": Collected((outputs,), lambda joined: joined)})
+
+    batches, rows = (x, None) if isinstance(x, Dataset) else _equal_batches(as_arrays(x), batch_size)
+    outputs = Evaluator(Objective(fn), batches, Placement.of(devices, state), "x")(state, buffers)["outputs"]
+    return jax.tree.map(lambda leaf: leaf[:rows], outputs)
+
+
+def _equal_batches(x: PyTree, size: int | None) -> tuple[list[PyTree], int]:
+    """Slice arrays into batches, and pad the last so that one program serves them all."""
+    leaves = jax.tree.leaves(x)
+    lengths = {leaf.shape[:1] for leaf in leaves}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"x must hold one row or more per array, equally many, but has shapes {[a.shape for a in leaves]}."
+        )
+    rows = len(leaves[0])
+    if size is None:
+        fitting = _VALUES_PER_BATCH // max(1, sum(leaf[0].size for leaf in leaves))
+        size = 1 << (min(max(fitting, 8), 256).bit_length() - 1)
+    size = min(positive_int("batch_size", size), rows)
+    parts: list[Any] = [slice(start, start + size) for start in range(0, rows, size)]
+    if rows % size:
+        parts[-1] = np.minimum(np.arange(size) + parts[-1].start, rows - 1)
+    return [jax.tree.map(lambda leaf, part=part: leaf[part], x) for part in parts], rows

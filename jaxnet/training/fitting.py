@@ -1,0 +1,177 @@
+"""`fit`, and `loop` for any other step."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import optax
+
+from jaxnet.training.batches import signature
+from jaxnet.training.blocks import Step
+from jaxnet.training.compiling import trace
+from jaxnet.training.diagnosis import non_finite_paths
+from jaxnet.training.engine import Callback, CheckpointSetting, Engine, Task
+from jaxnet.training.evaluation import Evaluator
+from jaxnet.training.feed import Feed
+from jaxnet.training.gradients import gradients
+from jaxnet.training.history import EarlyStopping, History, Report
+from jaxnet.training.identity import data_facts
+from jaxnet.training.objective import Objective, PlainLoss, as_objective
+from jaxnet.training.placement import Devices, Placement
+from jaxnet.training.run import Run, Schedule
+from jaxnet.training.state import TrainState, weights_of
+from jaxnet.training.step import optimizer_update, step_key, weighted_step
+from jaxnet.tree import PyTree
+
+
+def fit(
+    objective: Objective | PlainLoss,
+    start: PyTree,
+    optimizer: optax.GradientTransformation,
+    batches: Iterable[Any],
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    every: int | None = None,
+    validation: Iterable[Any] | None = None,
+    buffers: PyTree = None,
+    seed: int | jax.Array = 0,
+    checkpoint: CheckpointSetting = None,
+    progress: bool = True,
+    callbacks: Iterable[Callback] = (),
+    early_stopping: EarlyStopping | None = None,
+    freeze: str | Iterable[str] = (),
+    microbatches: int = 1,
+    precision: str = "float32",
+    devices: Devices = None,
+    fsdp: bool = False,
+) -> tuple[TrainState, History]:
+    """Train, and return the final state and the history. The result is that of a loop over `make_step`.
+
+    Args:
+        objective: A plain `loss(params, batch)`, or an `Objective` such as `supervised` makes.
+        start: Params, or a `TrainState` to go on from with its moments, its key and its place in the data.
+        optimizer: Any Optax optimiser.
+        batches: A `Dataset`, or any re-iterable of batches.
+        epochs: The number of passes over the data; one by default.
+        steps: In place of `epochs`, the number of updates. The data is cycled.
+        every: Report after each so many steps, rather than after each epoch.
+        validation: Batches to evaluate at each report, for `val_loss` and so on.
+        buffers: The first buffers. By default the state's, or else the objective's own.
+        seed: Seeds dropout and the like, unless `start` is a state.
+        checkpoint: A folder, or `Checkpoints`, to save to and resume from.
+        progress: Print a line per report, and draw a bar in a terminal or a notebook.
+        callbacks: Functions `callback(state, report)`, called at each report. One that returns `True` ends the run.
+        early_stopping: End when a monitored value stops improving, and return the best state.
+        freeze: Path patterns of the parameters to keep as they are, such as `"embed_0"` or `"!head"`.
+        microbatches: Accumulate each batch's gradient over this many slices of it, to save memory.
+        precision: `"bfloat16"` computes in that dtype. Weights, statistics and the loss stay float32.
+        devices: A list of devices, or a mesh, to split each batch over. By default, where the params are.
+        fsdp: Split the params and the optimiser's state over the devices too.
+
+    >>> import jax.numpy as jnp
+    >>> loss, batches = lambda w, x: ((w - x) ** 2).mean(), [jnp.array([1.0, 3.0])]
+    >>> state, history = fit(loss, 0.0, optax.sgd(0.25), batches, epochs=2, progress=False)
+    >>> float(state.params), history["loss"]
+    (1.5, [5.0, 2.0])
+    """
+    objective = as_objective(objective)
+    step = weighted_step(objective, optimizer, freeze, microbatches, precision)
+    params, buffers = weights_of(start, buffers)
+    placement = Placement.of(devices, params)
+    feed = Feed(batches, placement, resident=True)
+    if isinstance(start, TrainState):
+        _check_optimizer(start, optimizer)
+    else:
+        # Placed first, so that the optimiser's moments are born split like the params.
+        start = TrainState.create(placement.put(params, fsdp=fsdp), optimizer, seed=seed)
+    epoch = _start(start, feed, steps).epoch
+    state = placement.put(start.replace(buffers=objective.first_buffers(buffers, feed.first_batch(epoch))), fsdp=fsdp)
+    run = _start(state, feed, steps)
+    schedule = Schedule.of(run, feed, epochs, steps, every)
+
+    validator = None if validation is None else Evaluator(objective, validation, placement, "validation")
+    if validator and validator.feed.one_shot and (steps or every or (epochs or 1) > 1):
+        raise ValueError("validation is an iterator, which can be read only once. Pass a Dataset or a list.")
+    if early_stopping and early_stopping.monitor.startswith("val_") and validator is None:
+        raise ValueError(f"Early stopping monitors {early_stopping.monitor!r}, so it needs validation=.")
+    task = Task(
+        step,
+        forward=lambda state, batch: objective(state.params, state.buffers, batch, state.key, True),
+        blame=partial(_blame_gradient, objective),
+        measure=partial(_measure, validator),
+        facts=lambda: {"validation data": validator and data_facts(validator.feed, 0)},
+        programs={"optimiser": lambda: trace(partial(_update_alone, optimizer), state.params, state.opt_state).closed},
+    )
+    return Engine(task, run, schedule, feed, placement, callbacks, early_stopping).train(checkpoint, progress)
+
+
+def loop(
+    step: Step,
+    state: PyTree,
+    batches: Iterable[Any],
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    every: int | None = None,
+    checkpoint: CheckpointSetting = None,
+    progress: bool = True,
+    callbacks: Iterable[Callback] = (),
+    early_stopping: EarlyStopping | None = None,
+    devices: Devices = None,
+    fsdp: bool = False,
+) -> tuple[PyTree, History]:
+    """Run any pure `step(state, batch) -> (state, metrics)` as `fit` runs its own. The options are `fit`'s.
+
+    `state` is any pytree of arrays, and `metrics` a dict of batch means. Those whose names end in `loss` must stay
+    finite.
+
+    >>> import numpy as np
+    >>> def step(total, batch):
+    ...     return total + batch.sum(), {"mean": batch.mean()}
+    >>> total, history = loop(step, 0.0, [np.ones(3), np.array([5.0])], progress=False)
+    >>> float(total), history["mean"]
+    (8.0, [2.0])
+    """
+    placement = Placement.of(devices, state)
+    feed = Feed(batches, placement, resident=True)
+    run = _start(placement.put(state, fsdp=fsdp), feed, steps)
+    schedule = Schedule.of(run, feed, epochs, steps, every)
+    return Engine(Task(step, step), run, schedule, feed, placement, callbacks, early_stopping).train(
+        checkpoint, progress
+    )
+
+
+def _start(state: PyTree, feed: Feed, steps: int | None) -> Run:
+    # Epochs are whole passes, and an iterator keeps its own place.
+    return Run.starting_from(state, mid_pass=steps is not None and not feed.one_shot)
+
+
+def _check_optimizer(state: TrainState, optimizer: optax.GradientTransformation) -> None:
+    if signature(jax.eval_shape(optimizer.init, state.params))[0] != signature(state.opt_state)[0]:
+        raise ValueError(
+            "This state holds the moments of another kind of optimiser. To change optimiser, start from "
+            "state.params and pass buffers=state.buffers."
+        )
+
+
+def _update_alone(optimizer: optax.GradientTransformation, params: PyTree, opt_state: optax.OptState) -> PyTree:
+    return optimizer_update(optimizer, params, opt_state, params, jax.numpy.zeros(()), optax.tree.norm)
+
+
+def _measure(validator: Evaluator | None, state: TrainState) -> Report:
+    rates = optax.tree_utils.tree_get_all_with_path(state.opt_state, "learning_rate")
+    rates = [rate for _, rate in rates if isinstance(rate, jax.Array) and rate.ndim == 0]
+    report = {f"learning_rate_{n}" if n else "learning_rate": float(rate) for n, rate in enumerate(rates)}
+    return report | ({f"val_{name}": value for name, value in validator(state).items()} if validator else {})
+
+
+def _blame_gradient(objective: Objective, state: TrainState, batch: PyTree) -> str:
+    if paths := non_finite_paths(state.params):
+        return f"The parameter {paths[0]} was not finite to begin with."
+    grads, _, _ = jax.jit(partial(gradients, objective))(state.params, state.buffers, batch, step_key(state))
+    advice = "Lower the learning rate or clip the gradients"
+    if paths := non_finite_paths(grads):
+        return f"The gradient of {paths[0] or 'the params'} is not finite. {advice}, and look for a log or root of 0."
+    return f"The inputs and the gradients are finite. {advice}."

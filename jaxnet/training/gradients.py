@@ -1,0 +1,76 @@
+"""The gradient of an objective: in one piece or accumulated over microbatches, in full or mixed precision."""
+
+from dataclasses import replace
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet.training.averages import Mean, is_metric, weighted
+from jaxnet.training.batches import batch_rows, has_rows
+from jaxnet.training.compiling import slow_in_a_loop
+from jaxnet.training.objective import Metrics, Objective, Result
+from jaxnet.tree import PyTree
+
+Gradients: TypeAlias = tuple[PyTree, PyTree, Metrics]
+"""Gradients, new buffers and metrics."""
+
+
+def in_precision(objective: Objective, precision: str) -> Objective:
+    """Hand the objective its params in `precision`. Gradients come back in the params' own dtype."""
+    if precision == "float32":
+        return objective
+    if precision != "bfloat16":
+        raise ValueError(f"precision must be 'float32' or 'bfloat16', but got {precision!r}.")
+
+    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
+        params = jax.tree.map(lambda leaf: leaf.astype(precision) if leaf.dtype == jnp.float32 else leaf, params)
+        return objective(params, buffers, batch, key, train)
+
+    return replace(objective, fn=fn)
+
+
+def gradients(objective: Objective, params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array) -> Gradients:
+    grads, (buffers, metrics) = jax.grad(objective, has_aux=True)(params, buffers, batch, key, True)
+    return grads, buffers, metrics
+
+
+def accumulated_gradients(
+    objective: Objective, params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, parts: int
+) -> Gradients:
+    """`gradients`, worked out over at most `parts` slices of the batch, one after another."""
+    rows = batch_rows(batch)
+    size = -(-rows // parts)
+    if size == rows:
+        return gradients(objective, params, buffers, batch, key)
+
+    def weighted_part(buffers: PyTree, start: int | jax.Array, size: int) -> tuple[PyTree, PyTree]:
+        part = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size) if has_rows(leaf, rows) else leaf, batch
+        )
+        grads, buffers, metrics = gradients(objective, params, buffers, part, jax.random.fold_in(key, start))
+        means = jax.tree.map(lambda metric: weighted(metric, size), metrics, is_leaf=is_metric)
+        grads = jax.tree.map(lambda grad: Mean(grad, means["loss"].weight), grads)
+        return buffers, jax.tree.map(_as_sum, (grads, means), is_leaf=is_metric)
+
+    def add_part(carry: tuple[PyTree, PyTree], start: int | jax.Array, size: int = size) -> tuple[PyTree, None]:
+        buffers, sums = weighted_part(carry[0], start, size)
+        return (buffers, jax.tree.map(jnp.add, carry[1], sums)), None
+
+    one_part = jax.jit(lambda buffers: weighted_part(buffers, 0, size)).trace(buffers)
+    carry = buffers, jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), one_part.out_info[1])
+    carry, _ = jax.lax.scan(add_part, carry, jnp.arange(rows // size) * size, unroll=slow_in_a_loop(one_part.jaxpr))
+    if tail := rows % size:
+        carry, _ = add_part(carry, rows - tail, tail)
+    buffers, sums = carry
+    grads, metrics = jax.tree.map(_as_mean, sums, is_leaf=is_metric)
+    return jax.tree.map(lambda param, grad: grad.value.astype(param.dtype), params, grads), buffers, metrics
+
+
+def _as_sum(mean: Mean) -> Mean:
+    weight = jnp.asarray(mean.weight, jnp.float32)
+    return Mean(jnp.where(weight == 0, 0, mean.value * weight), weight)
+
+
+def _as_mean(total: Mean) -> Mean:
+    return Mean(total.value / jnp.where(total.weight == 0, 1, total.weight), total.weight)

@@ -1,0 +1,77 @@
+"""Runs that span several processes, on JAX's distributed runtime."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxnet.tree import PyTree
+
+_SILENT_SECONDS = 10
+
+
+def join_hosts(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
+    """Make this process one of a run's many. Call it before any other use of JAX, then pass `devices=jax.devices()`.
+
+    With no arguments, JAX detects the cluster (Slurm, Open MPI, a TPU pod). Otherwise process 0 listens on
+    `coordinator`, given as `HOST:PORT`, and on no other address. From here on an uncaught error ends the process at
+    once, so that the others notice.
+    """
+    if processes is not None and process_id is not None and not 0 <= process_id < processes:
+        raise ValueError(f"process_id must be from 0 to {processes - 1}, but got {process_id}.")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=_SILENT_SECONDS,
+    )
+    show = sys.excepthook
+
+    def show_and_leave(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        show(kind, error, trace)
+        leave(1)
+
+    sys.excepthook = show_and_leave
+
+
+def leave(status: int) -> NoReturn:
+    """End the process now. An ordinary exit would wait minutes for the other hosts."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+@contextmanager
+def leaving_if_a_host_is_lost() -> Iterator[None]:
+    """Turn a broken connection to another host into a message and an exit."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not any(word in str(error).lower() for word in ("gloo", "nccl", "unavailable")):
+            raise
+        print(f"Lost contact with another host. Start the run again to resume it.\n{error}", file=sys.stderr)
+        leave(1)
+
+
+def largest_on_any_host(*values: float) -> list[float]:
+    """Agree on some numbers. Every host must call this at the same point."""
+    return multihost_utils.process_allgather(np.array(values, np.float32)).max(axis=0).tolist()
+
+
+def on_every_host(tree: PyTree) -> PyTree:
+    """Give each host a whole copy of arrays that lie on many. Every host must call this at the same point."""
+
+    def local(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+            return leaf
+        return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec())).addressable_data(0)  # type: ignore[attr-defined]
+
+    return jax.tree.map(local, tree)
