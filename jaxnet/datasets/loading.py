@@ -1,0 +1,184 @@
+"""`load`: read, hold out, and encode by what the training part alone shows."""
+
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxnet.data import Dataset
+from jaxnet.datasets import sources, targets, text
+from jaxnet.datasets.cells import Cells
+from jaxnet.datasets.encoding import Encoding
+from jaxnet.datasets.examples import Examples
+from jaxnet.datasets.statistics import fit_encoding
+from jaxnet.dtypes import Task
+from jaxnet.errors import positive_int
+
+TEST_FRACTION, TEXT_TEST_FRACTION = 0.2, 0.1
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Data:
+    """A data set in parts. `train`, `test` and `validation` are `Dataset`s of `(x, y)`."""
+
+    name: str
+    train: Dataset
+    test: Dataset
+    validation: Dataset | None
+    arrays: dict[str, Any]
+    """The NumPy arrays behind each part: `(x, y)`, or a text's tokens."""
+    encoding: Encoding
+    notes: tuple[str, ...]
+    """What was dropped, skipped or assumed, a line each."""
+
+    def __repr__(self) -> str:
+        is_text = self.encoding.kind == "text"
+        sizes = ", ".join(f"{len(part if is_text else part[0]):,} {name}" for name, part in self.arrays.items())
+        if is_text:
+            return f"{self.name}: text of {len(self.classes)} distinct characters; {sizes}"
+        task = f"{self.task}, {len(self.classes)} classes" if self.classes else self.task
+        return f"{self.name}: {self.encoding.kind} of shape {self.encoding.shape}; {sizes}; task {task}"
+
+    @property
+    def task(self) -> Task:
+        """One of "multiclass", "binary" and "regression"."""
+        return self.encoding.task
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes in the order of their ids; for a text, its characters."""
+        return self.encoding.classes
+
+    def encode(self, characters: str) -> np.ndarray:
+        """Turn text into tokens."""
+        return text.encode(self._alphabet(), characters)
+
+    def decode(self, tokens: ArrayLike) -> str:
+        """Turn tokens into text."""
+        return text.decode(self._alphabet(), tokens)
+
+    def _alphabet(self) -> tuple[str, ...]:
+        if self.encoding.kind != "text":
+            raise TypeError(f"encode and decode are for text, but {self.name} holds {self.encoding.kind}.")
+        return self.classes
+
+
+def load(
+    source: str | os.PathLike[str] = "digits",
+    *,
+    target: str | None = None,
+    task: Task | None = None,
+    size: int | Sequence[int] | None = None,
+    context: int = 64,
+    validation: float = 0.0,
+    standardize: bool = False,
+    seed: int = 0,
+    like: Encoding | None = None,
+) -> Data:
+    """Load a data set by name, or from a file or folder. Where it has no test part, a seeded one is held out.
+
+    Args:
+        source: "digits", "mnist", "fashion-mnist", "kmnist", "cifar10" or "tinyshakespeare"; a table, an `.npz` or
+            `.txt` file; or a folder of IDX files, CIFAR-10 batches, or images with one sub-folder per class.
+        target: The column of a table to predict.
+        task: Overrides the task that the targets suggest.
+        size: The side, or the height and width, to which a folder's images are resized.
+        context: The length of a text's windows.
+        validation: The fraction of the training part to set aside, before any statistic is taken or window cut.
+        standardize: Standardise the features and regression targets of arrays, as those of tables always are.
+        seed: Chooses the rows that are held out.
+        like: An earlier data set's `encoding`, to repeat in place of a new one. If the source holds other examples
+            than that one did and has no test part, all of them are the test part.
+
+    >>> load("digits")
+    digits: images of shape (8, 8, 1); 1,438 train, 359 test; task multiclass, 10 classes
+    """
+    targets.check_task(task)
+    if not 0 <= validation < 1:
+        raise ValueError(f"validation must be a fraction from 0 to below 1, but got {validation!r}.")
+    if like is not None:
+        target, task, seed = like.target, like.task, like.seed
+    examples = sources.read(source, target, task, size, like)
+    with sources.blaming(source):
+        if isinstance(examples, str):
+            if task not in (None, "multiclass") or (like and like.kind != "text"):
+                raise ValueError("a text serves only to predict its next character.")
+            context = like.shape[0] if like else positive_int("context", context)
+            return _text_data(str(source), examples, context, validation, like)
+        parts = {name: (x, targets.tidy_targets(y, task or examples.task)) for name, (x, y) in examples.parts.items()}
+        examples = replace(examples, parts=parts)
+        x, y = parts["train"]
+        task = task or examples.task or targets.infer_task(y, isinstance(x, Cells))
+        if like is None:
+            rows = _split(examples, task, validation, seed)
+            encoding = fit_encoding(examples, rows["train"], target, task, standardize)
+        else:
+            encoding = like
+        arrays = {
+            name: (encoding.encode_inputs(x, examples.notes), encoding.encode_targets(y))
+            for name, (x, y) in parts.items()
+        }
+        checksum = _checksum(array for part in arrays.values() for array in part)
+        if like is not None:
+            is_new = checksum != like.checksum and "test" not in parts
+            everything = {"train": np.arange(0), "test": np.arange(len(y))}
+            rows = everything if is_new else _split(examples, task, validation, seed)
+    x, y = arrays["train"]
+    arrays |= {name: (x[chosen], y[chosen]) for name, chosen in rows.items() if len(chosen) < len(y) or name != "train"}
+    datasets = {name: Dataset.from_arrays(part) for name, part in arrays.items()}
+    return _data(str(source), datasets, arrays, replace(encoding, checksum=checksum, seed=seed), examples.notes)
+
+
+def _split(examples: Examples, task: Task, validation: float, seed: int) -> dict[str, np.ndarray]:
+    """Deal the rows of the files' training part out to the parts that the files lack, keeping the classes' shares."""
+    y = examples.parts["train"][1]
+    labels = None if task == "regression" else np.unique(y, return_inverse=True)[1]
+    rows = {"train": np.arange(len(y))}
+    for name, fraction in (("test", TEST_FRACTION), ("validation", validation)):
+        if fraction and name not in examples.parts:
+            left = rows["train"]
+            if len(left) < 2:
+                raise ValueError(f"too few examples ({len(y)}) to hold out a {name} part.")
+            stratify = None if labels is None else labels[left]
+            held, _ = Dataset.from_arrays(left).split(fraction, seed=seed, stratify=stratify)
+            rows[name] = np.sort(next(iter(held.batch(len(left)))))
+            rows["train"] = np.setdiff1d(left, rows[name], assume_unique=True)
+    return rows
+
+
+def _text_data(name: str, characters: str, context: int, validation: float, like: Encoding | None) -> Data:
+    alphabet = like.classes if like else text.alphabet_of(characters)
+    tokens = text.encode(alphabet, characters)
+    encoding = Encoding("text", (context,), "multiclass", alphabet, checksum=_checksum([tokens]))
+    is_new = like is not None and like.checksum != encoding.checksum
+    held_out = {"test": 1.0} if is_new else {"test": TEXT_TEST_FRACTION, "validation": validation}
+    if len(tokens) < (least := (context + 1) * (1 if is_new else 2 + bool(validation))):
+        raise ValueError(f"{len(tokens):,} characters are too few: a context of {context} needs at least {least:,}.")
+    arrays = {"train": tokens}
+    for part, fraction in held_out.items():
+        if fraction:  # tails, cut before any window is, so that no window spans two parts
+            left = arrays["train"]
+            end = min(int(len(left) * (1 - fraction)), len(left) - context - 1)
+            arrays["train"], arrays[part] = left[:end], left[end:]
+    datasets = {
+        part: Dataset.from_tokens(tokens, context, stride=1 if part == "train" else context)
+        for part, tokens in arrays.items()
+        if len(tokens)
+    }
+    return _data(name, {"train": datasets["test"].take(0), **datasets}, arrays, encoding, [])
+
+
+def _data(name: str, parts: dict[str, Dataset], arrays: dict[str, Any], encoding: Encoding, notes: list[str]) -> Data:
+    arrays = {part: arrays[part] for part in ("train", "validation", "test") if part in arrays}
+    return Data(name, parts["train"], parts["test"], parts.get("validation"), arrays, encoding, tuple(notes))
+
+
+def _checksum(arrays: Iterable[np.ndarray]) -> str:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return f"{total:08x}"
