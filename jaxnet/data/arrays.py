@@ -7,6 +7,11 @@ import numpy as np
 
 from jaxnet.data.nests import Nest, describe, map_leaves, named_leaves
 
+_UNEVEN_LIST = (
+    "A list stands for one array, but the items of this one differ in shape or dtype. Group separate arrays in a "
+    "tuple, as in (x, y). For sequences of several lengths, use from_generator and padded_batch."
+)
+
 
 def as_array(leaf: Any) -> np.ndarray:
     """View a list, a JAX array, a PyTorch tensor or a pandas frame as a NumPy array, copying only where it must."""
@@ -19,10 +24,10 @@ def as_array(leaf: Any) -> np.ndarray:
     try:
         array = np.asarray(leaf)
     except ValueError as error:
-        raise ValueError(
-            "A list stands for one array, but the items of this one differ in shape. Group separate arrays in a tuple, "
-            "as in (x, y). For sequences of several lengths, use from_generator and padded_batch."
-        ) from error
+        raise ValueError(_UNEVEN_LIST) from error
+    rows = leaf if isinstance(leaf, list) and array.ndim > 1 else ()
+    if len({row.dtype for row in rows if hasattr(row, "dtype")}) > 1:
+        raise ValueError(_UNEVEN_LIST)  # [features, labels] of one shape would stack, with the labels as floats
     if array.dtype == object and hasattr(leaf, "columns"):  # pandas makes objects of bool or nullable columns
         if others := [name for name, dtype in leaf.dtypes.items() if dtype.kind not in "biuf"]:
             raise ValueError(f"The columns {others} are not numbers. Encode them (pandas.get_dummies) or drop them.")
@@ -83,7 +88,7 @@ def stack_padded(leaves: Sequence[Any], shape: Any, value: Any) -> np.ndarray:
     """Stack leaves, padding each axis at its end to the size in `shape`, or where that is None, to the longest."""
     arrays = [np.asarray(leaf) for leaf in leaves]
     rank = arrays[0].ndim
-    wanted = [None] * rank if shape is None else [shape] if np.isscalar(shape) else list(shape)
+    wanted: list[Any] = [None] * rank if shape is None else [shape] if np.isscalar(shape) else list(shape)
     if len(ranks := {len(wanted), *(array.ndim for array in arrays)}) > 1:
         raise ValueError(f"padded_batch needs elements and padded_shapes of one rank, but got ranks {sorted(ranks)}.")
     if rank == 0:

@@ -194,6 +194,7 @@ used_up = iter(range(3))
     [
         (lambda: Dataset.from_arrays({"x": [1, 2], "y": [1]}), "array x has 2, array y has 1"),
         (lambda: Dataset.from_arrays([np.zeros((3, 2)), np.zeros(3)]), "in a tuple"),
+        (lambda: Dataset.from_arrays([np.zeros(3), np.arange(3)]), "in a tuple"),
         (lambda: Dataset.from_arrays(([1], 5)), "one row per example"),
         (lambda: Dataset.from_arrays(pd.DataFrame({"age": [1], "city": ["Oslo"]})), "'city'.* not numbers"),
         (lambda: Dataset.from_arrays(np.ma.masked_equal([1, 2], 2)), "filled"),

@@ -100,6 +100,24 @@ def test_a_shuffled_plan_agrees_with_its_stream_and_its_row_blocks(seed):
                 assert [rows for block in plan.row_blocks(epoch, start) for rows in block.tolist()] == expected[start:]
 
 
+@pytest.mark.peers
+def test_chains_agree_with_tf_data():
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        items = list(range(rng.integers(25)))
+        ours, theirs = Dataset.range(len(items)), tf.data.Dataset.range(len(items))
+        for _ in range(4):
+            name, args, changed = reordering(rng, items)
+            if name != "epoch" and stackable(changed):
+                items, ours, theirs = changed, getattr(ours, name)(*args), getattr(theirs, name)(*args)
+        if stackable([items]):
+            args = *rng.integers(1, 4, 3).tolist(), bool(rng.integers(2))
+            ours, theirs = ours.window(*args), theirs.window(*args).flat_map(lambda window: window.batch(9))
+        assert listed(ours) == listed(theirs.as_numpy_iterator()), ours
+
+
 BETWEEN = {
     "nothing": lambda ds: ds,
     "map": lambda ds: ds.map(lambda x: x * 2).prefetch(),

@@ -79,6 +79,16 @@ def test_tensorboard_gets_scalars_at_once_and_a_mark_where_a_run_resumed(tmp_pat
     assert set(threading.enumerate()) <= threads
 
 
+@pytest.mark.peers
+def test_tensorflow_reads_the_events(tmp_path):
+    import tensorflow as tf
+
+    run(jn.tensorboard_logger(tmp_path), [1, 2])
+    (file,) = tmp_path.iterdir()
+    events = tf.compat.v1.train.summary_iterator(str(file))
+    assert [value.simple_value for event in events for value in event.summary.value] == [1, 0.5]
+
+
 @pytest.mark.parametrize("name", ["jsonl_logger", "tensorboard_logger"])
 def test_only_the_first_host_writes(name, tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "process_index", lambda: 1)

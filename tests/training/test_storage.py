@@ -105,6 +105,14 @@ def test_wide_values_survive_a_template_of_shapes(path):
     assert_identical(jn.load(path, like=jax.ShapeDtypeStruct((1,), np.float64)), np.array([0.1]))
 
 
+def test_loaded_arrays_do_not_depend_on_the_file(path):
+    jn.save(path, [np.ones(4096), jax.device_put(np.ones(4096, np.float32))])
+    loaded = jn.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert [np.asarray(leaf).sum() for leaf in loaded] == [4096, 4096]
+    assert loaded[0].flags.writeable
+
+
 def test_big_endian_arrays_keep_their_values(path):
     jn.save(path, np.array([1, 2], ">i4"))
     assert jn.load(path).tolist() == [1, 2]
