@@ -45,6 +45,11 @@ def _narrow_leaf(name: str, leaf: Any) -> Any:
     return _cast(name, array, jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
 
 
+def is_key(leaf: Any) -> bool:
+    """Tell whether `leaf` is a typed random key, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def as_features(x: PyTree) -> PyTree:
     """Convert an array, or a tuple or dict of them, to float32. Under `jax_enable_x64`, float64 stays.
 

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,34 @@ BLOCK_SECONDS = 0.6
 _MOST_LOGGED_BYTES = 16 << 20
 
 
+class _Inputs(NamedTuple):
+    """What a program only reads. As flat lists, so that an executable holds nothing of one call's pytrees."""
+
+    fixed: Leaves
+    constants: Leaves
+    data: Leaves
+
+
 @dataclass
 class _Program:
+    """A step compiled for one kind of block. `changes` marks the leaves of the state that it does not just pass on."""
+
     traced: Trace
     constants: Leaves
+    changes: list[bool]
     looped: bool
-    executable: Future[jax.stages.Compiled]
+    executable: Future[jax.stages.Compiled] = field(init=False)
     seconds_per_step: float = float("inf")
+
+    def arguments(self, state: PyTree, block: Block) -> tuple[Leaves, _Inputs]:
+        leaves = jax.tree.leaves(state)
+        fixed = [leaf for leaf, changes in zip(leaves, self.changes, strict=True) if not changes]
+        data = jax.tree.leaves((block.stored, block.stack))
+        return list(compress(leaves, self.changes)), _Inputs(fixed, self.constants, data)
+
+    def merged(self, changing: Leaves, fixed: Leaves) -> Leaves:
+        sources = {True: iter(changing), False: iter(fixed)}
+        return [next(sources[changes]) for changes in self.changes]
 
 
 class BlockRunner:
@@ -59,63 +81,68 @@ class BlockRunner:
     def run(self, state: PyTree, block: Block, start: int, stop: int) -> tuple[PyTree, dict[str, Any]]:
         """Run a block's steps from `start` to `stop`. Each metric comes back on the host, with an entry per step."""
         program = self.prepare(state, block)
+        changing, inputs = program.arguments(state, block)
+        # The steps update a copy in place. The original stays whole for the caller, a callback or a replay.
+        changing = _copy(changing)
         executable = program.executable.result()
         began = time.perf_counter()
-        # The steps update a copy in place. The original stays whole for the caller, a callback or a replay.
-        leaves = jax.device_put(jax.tree.leaves(state), may_alias=False)
-        inputs = program.constants, jax.tree.leaves(block.stored), jax.tree.leaves(block.stack)
         if program.looped:
-            leaves, logs = executable(leaves, *inputs, np.int32(start), np.int32(stop))
+            changing, logs = executable(changing, inputs, np.int32(start), np.int32(stop))
             logs = [np.asarray(log)[start:stop] for log in logs]
         else:
             each_step = []
             for index in range(start, stop):
-                leaves, metrics = executable(leaves, *inputs, np.int32(index))
+                changing, metrics = executable(changing, inputs, np.int32(index))
                 each_step.append(metrics)
             logs = [np.stack(column) for column in zip(*jax.device_get(each_step), strict=True)]
-        jax.block_until_ready(leaves)
+        jax.block_until_ready(changing)
         program.seconds_per_step = (time.perf_counter() - began) / (stop - start)
+        leaves = program.merged(changing, inputs.fixed)
         state, metrics = jax.tree.structure(program.traced.outputs).unflatten([*leaves, *logs])
         return state, by_name(metrics)
 
     def _build(self, state: PyTree, block: Block) -> _Program:
         traced = trace(self._step, state, block.batch)
         _check_outputs(state, traced.outputs)
-        leaves, logged = jax.tree.leaves(state), jax.tree.leaves(traced.outputs[1])
-        shardings = [leaf.sharding for leaf in leaves]
-        stored_structure, stack_structure = jax.tree.structure(block.stored), jax.tree.structure(block.stack)
+        logged = jax.tree.leaves(traced.outputs[1])
+        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(traced.closed)
+        jaxpr, size = traced.closed.jaxpr, len(jax.tree.leaves(state))
+        changes = [old is not new for old, new in zip(jaxpr.invars[:size], jaxpr.outvars[:size], strict=True)]
+        program = _Program(traced, self._placement.put(list(traced.closed.consts)), changes, looped)
+        changing, inputs = program.arguments(state, block)
+        shardings = [leaf.sharding for leaf in changing]
 
-        # Both forms take flat lists, so that an executable holds nothing of one call's pytrees.
-        def one_step(leaves: Leaves, constants: Leaves, stored: Leaves, stack: Leaves, index: Any) -> Any:
-            batch = block.batch_at(index, stored_structure.unflatten(stored), stack_structure.unflatten(stack))
-            state, metrics = traced(constants, leaves, self._placement.split(batch))
-            leaves = jax.tree.leaves(state)
+        def one_step(changing: Leaves, inputs: _Inputs, index: jax.Array) -> tuple[Leaves, Leaves]:
+            stored, stack = jax.tree.structure((block.stored, block.stack)).unflatten(inputs.data)
+            batch = self._placement.split(block.batch_at(index, stored, stack))
+            state, metrics = traced(inputs.constants, program.merged(changing, inputs.fixed), batch)
+            changing = list(compress(jax.tree.leaves(state), changes))
             if len(self._placement.devices) > 1:
-                leaves = jax.lax.with_sharding_constraint(leaves, shardings)
-            return leaves, jax.tree.leaves(metrics)
+                changing = jax.lax.with_sharding_constraint(changing, shardings)
+            return changing, jax.tree.leaves(metrics)
 
-        def many_steps(leaves: Leaves, constants: Leaves, stored: Leaves, stack: Leaves, start: Any, stop: Any) -> Any:
+        def many_steps(changing: Leaves, inputs: _Inputs, start: jax.Array, stop: jax.Array) -> tuple[Leaves, Leaves]:
             def body(index: jax.Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
-                leaves, metrics = one_step(carry[0], constants, stored, stack, index)
-                return leaves, [
+                changing, metrics = one_step(carry[0], inputs, index)
+                return changing, [
                     jax.lax.dynamic_update_index_in_dim(log, value, index, 0, allow_negative_indices=False)
                     for log, value in zip(carry[1], metrics, strict=True)
                 ]
 
             logs = [jnp.zeros((block.capacity, *metric.shape), metric.dtype) for metric in logged]
-            return jax.lax.fori_loop(start, stop, body, (leaves, logs))
+            return jax.lax.fori_loop(start, stop, body, (changing, logs))
 
-        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(traced.closed)
         form: Callable[..., Any] = many_steps if looped else one_step
-        constants = self._placement.put(list(traced.closed.consts))
-        lowered = jax.jit(form, donate_argnums=0, out_shardings=(shardings, self._placement.sharding())).lower(
-            leaves,
-            constants,
-            jax.tree.leaves(block.stored),
-            jax.tree.leaves(block.stack),
-            *[np.int32(0)] * (1 + looped),
-        )
-        return _Program(traced, constants, looped, compile_once(lowered, self._placement.devices))
+        jitted = jax.jit(form, donate_argnums=0, out_shardings=(shardings, self._placement.sharding()))
+        bounds = [np.int32(0)] * (2 if looped else 1)
+        program.executable = compile_once(jitted.lower(changing, inputs, *bounds), self._placement.devices)
+        return program
+
+
+@jax.jit
+def _copy(leaves: Leaves) -> Leaves:
+    # `device_put(may_alias=False)` would be simpler, but hands random keys back uncopied.
+    return [leaf.copy() for leaf in leaves]
 
 
 def _check_outputs(state: PyTree, outputs: PyTree) -> None:

@@ -15,10 +15,11 @@ import jax
 from jaxnet.errors import positive_int
 from jaxnet.training import storage
 from jaxnet.training.averages import Totals
+from jaxnet.training.batches import shapes_of
 from jaxnet.training.history import Report
 from jaxnet.training.hosts import largest_on_any_host, on_every_host
 from jaxnet.training.identity import difference
-from jaxnet.training.placement import Placement
+from jaxnet.training.placement import Placement, move
 from jaxnet.training.run import Run
 from jaxnet.tree import PyTree
 
@@ -145,8 +146,7 @@ class CheckpointFolder:
         return Run(state, *position, totals, len(saved["reports"]), saved["best"], best_state), saved["reports"]
 
     def _load(self, path: Path, like: PyTree) -> PyTree:
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-        return jax.device_put(storage.load(path, shapes), jax.tree.map(lambda leaf: leaf.sharding, like))
+        return jax.tree.map(lambda leaf, old: move(leaf, old.sharding), storage.load(path, shapes_of(like)), like)
 
     def _path(self, kind: str, step: int) -> Path:
         return self._folder / f"{kind}-{step:09d}.safetensors"

@@ -122,14 +122,22 @@ class Engine:
             self._save()
             raise
         except KeyboardInterrupt:
-            self._save()
-            raise Interrupted(f"Stopped at step {self.run.step}. {_KEPT}", *self._reached()) from None
+            raise self._rescued(Interrupted("Training was interrupted.")) from None
         except Exception as error:
+            # With many hosts the others have not stopped, and a save needs them all.
             if self.run.step > self.schedule.first_step and not self.placement.many_hosts:
-                vars(error).update(zip(("state", "history"), self._reached(), strict=True))
-                error.add_note(f"Training had reached step {self.run.step}. {_KEPT}")
-                self._save()
+                self._rescued(error)
             raise
+
+    def _rescued(self, error: BaseException) -> BaseException:
+        """Save what the run has reached, and attach it to the error that ends it."""
+        vars(error).update(state=self.run.public_state(), history=self._history())
+        error.add_note(f"The run had reached step {self.run.step}. {_KEPT}")
+        try:
+            self._save()
+        except OSError as failure:
+            error.add_note(f"It could not be saved: {failure}")
+        return error
 
     def _prepare_last_batch(self) -> None:
         """A short last batch needs a program of its own. Have it compile beside the first."""
@@ -191,7 +199,7 @@ class Engine:
         rows = self.feed.row_numbers(run.epoch, run.offset)
         cause = cause_in_batch(self.task.forward, run.state, batch, rows) or self.task.blame(run.state, batch)
         sentences = f"Training stopped at step {run.step + 1}: {symptom}.", cause, _KEPT
-        return Diverged(" ".join(filter(None, sentences)), *self._reached())
+        return Diverged(" ".join(filter(None, sentences)), run.public_state(), self._history())
 
     def _report_if_due(self) -> None:
         run = self.run
@@ -232,9 +240,6 @@ class Engine:
 
     def _history(self) -> History:
         return History.of(self.reports[: self.run.reported])
-
-    def _reached(self) -> tuple[PyTree, History]:
-        return self.run.public_state(), self._history()
 
 
 _KEPT = "This error's .state is the last good state; in a notebook, sys.last_value.state."

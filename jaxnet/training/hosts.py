@@ -30,6 +30,7 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
         coordinator,
         processes,
         process_id,
+        cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
         coordinator_bind_address=coordinator,
         heartbeat_timeout_seconds=_SILENT_SECONDS,
     )

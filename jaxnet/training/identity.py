@@ -21,6 +21,7 @@ import optax
 from jax.extend import core
 
 from jaxnet.data import Dataset
+from jaxnet.dtypes import is_key
 from jaxnet.training.averages import weighted
 from jaxnet.training.batches import as_batch, bytes_in
 from jaxnet.training.feed import Feed
@@ -130,9 +131,7 @@ def _shape_digest(tree: PyTree) -> str:
 
 def _host_leaves(tree: PyTree) -> Iterator[np.ndarray]:
     for leaf in jax.tree.leaves(tree):
-        if jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        yield np.asarray(on_every_host(leaf))
+        yield np.asarray(on_every_host(jax.random.key_data(leaf) if is_key(leaf) else leaf))
 
 
 def _sketch(array: np.ndarray) -> tuple[float, float]:

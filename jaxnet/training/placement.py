@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from jaxnet.dtypes import narrow
+from jaxnet.dtypes import is_key, narrow
 from jaxnet.training.batches import batch_rows, has_rows
 from jaxnet.tree import PyTree
 
@@ -63,7 +63,7 @@ class Placement:
     def put(self, tree: PyTree, *, fsdp: bool = False) -> PyTree:
         """Place arrays: those that the user has split stay so, and the rest are replicated or, under `fsdp`, split."""
         tree = jax.tree.map(_strongly_typed, narrow(tree))
-        return jax.device_put(tree, jax.tree.map(lambda leaf: self._sharding_for(leaf, fsdp), tree))
+        return jax.tree.map(lambda leaf: move(leaf, self._sharding_for(leaf, fsdp)), tree)
 
     def _sharding_for(self, leaf: Any, fsdp: bool) -> Sharding:
         own = getattr(leaf, "sharding", None)
@@ -109,6 +109,15 @@ class Placement:
                 room, (stats["bytes_limit"] - stats["bytes_in_use"]) / 2 if known else _CPU_ROOM / self.mesh.size
             )
         return size <= room
+
+
+def move(leaf: Any, sharding: Sharding) -> jax.Array:
+    """`jax.device_put`, also from one host's devices to those of all, where JAX checks that the hosts agree."""
+    if sharding.is_fully_addressable or not isinstance(leaf, jax.Array) or not leaf.is_fully_addressable:
+        return jax.device_put(leaf, sharding)
+    if is_key(leaf):
+        return jax.random.wrap_key_data(move(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
+    return jax.device_put(np.asarray(leaf), sharding)
 
 
 def _strongly_typed(leaf: Any) -> Any:

@@ -38,7 +38,7 @@ class Run:
     @classmethod
     def starting_from(cls, state: PyTree, *, mid_pass: bool) -> "Run":
         """Go on where a `TrainState` stopped: inside its last pass if `mid_pass`, else with the next."""
-        if not isinstance(state, TrainState):
+        if not _keeps_its_place(state):
             return cls(state)
         step, epoch, offset = int(state.step), int(state.epoch), int(state.offset)
         return cls(state, step, epoch, offset) if mid_pass else cls(state, step, epoch + (offset > 0))
@@ -49,7 +49,7 @@ class Run:
 
     def public_state(self) -> PyTree:
         """Return the state, with its place in the data if it has room for that."""
-        if not isinstance(self.state, TrainState):
+        if not _keeps_its_place(self.state):
             return self.state
         sharding = self.state.step.sharding
         epoch, offset = (
@@ -57,6 +57,11 @@ class Run:
             for number in (self.epoch, self.offset)
         )
         return self.state.replace(epoch=epoch, offset=offset)
+
+
+def _keeps_its_place(state: PyTree) -> bool:
+    # A stack of states, as in a sweep under `vmap`, counts as any other pytree.
+    return isinstance(state, TrainState) and state.step.ndim == 0
 
 
 @dataclass(frozen=True)

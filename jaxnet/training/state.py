@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxnet.dtypes import narrow
+from jaxnet.dtypes import is_key, narrow
 from jaxnet.tree import PyTree
 
 
@@ -60,8 +60,8 @@ class TrainState:
 
 
 def _as_key(seed: int | jax.Array) -> jax.Array:
-    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
-        return seed
+    if is_key(seed):
+        return jnp.asarray(seed)
     return jax.random.wrap_key_data(jnp.asarray(seed)) if np.ndim(seed) else jax.random.key(seed)
 
 

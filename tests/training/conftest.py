@@ -45,6 +45,7 @@ def same():
         return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
 
     def check(actual, expected, atol=0):
+        actual, expected = jax.tree.map(lambda x: dict(x) if isinstance(x, jn.History) else x, (actual, expected))
         jax.tree.map(lambda a, b: np.testing.assert_allclose(plain(a), plain(b), rtol=0, atol=atol), actual, expected)
 
     return check

@@ -266,6 +266,14 @@ def test_loop_runs_any_step_over_any_pytree(toy):
         jn.loop(lambda state, batch: ({"total": state["total"] + batch[0].sum()}, {}), {"total": 0}, toy.batches)
 
 
+def test_loop_trains_a_stack_of_states_under_vmap():
+    optimizer = optax.sgd(0.25)
+    states = jax.vmap(lambda w: jn.TrainState.create(w, optimizer))(jnp.array([0.0, 4.0]))
+    step = jax.vmap(jn.make_step(lambda w, x: ((w - x) ** 2).mean(), optimizer), in_axes=(0, None))
+    states, history = jn.loop(step, states, [np.array([2.0])], progress=False)
+    assert states.params.tolist() == [1, 3] and history["loss"] == [[4, 4]]
+
+
 def test_a_log_gets_one_line_per_epoch_and_a_terminal_a_bar(toy, capsys, monkeypatch):
     jn.fit(toy.loss, toy.w, optax.adam(0.05), toy.batches, epochs=3)
     logged = capsys.readouterr()

@@ -1,0 +1,100 @@
+# Each target builds the environment it needs, and builds it again when pyproject.toml changes.
+PYTHON ?= python3
+VENV ?= .venv
+DATA ?= digits
+ARGS ?=
+
+# cuda12, cuda13, tpu or cpu. nvidia-smi prints the newest CUDA that the driver can run.
+ifndef ACCELERATOR
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Za-z ]*Version: *\([0-9]*\).*/\1/p' | head -n 1)
+TPU := $(shell grep -lsx 0x1ae0 /sys/bus/pci/devices/*/vendor | sed 's/vendor$$/device/' \
+	| xargs grep -hsxE '0x00(27|56|5e|62|63|6f|76|7c|83)' /dev/null)
+ACCELERATOR := $(if $(TPU),tpu,$(if $(CUDA),$(if $(filter 10 11 12,$(CUDA)),cuda12,cuda13),cpu))
+endif
+ifeq ($(filter $(ACCELERATOR),cpu cuda12 cuda13 tpu),)
+$(error ACCELERATOR must be cpu, cuda12, cuda13 or tpu, not "$(ACCELERATOR)")
+endif
+
+BIN := $(VENV)/bin
+RUNTIME := $(VENV)/.installed-$(ACCELERATOR)
+TOOLS := $(VENV)/.installed-dev
+PEERS := .venv-peers
+ORACLES := .venv-oracles
+comma := ,
+EXTRAS := all$(if $(filter cpu,$(ACCELERATOR)),,$(comma)$(ACCELERATOR))
+# Quoted for the shell, so that a path with spaces or quotes stays one word.
+quoted = '$(subst ','\'',$(1))'
+
+.PHONY: help train test test-slow test-peers lint docs experiment bench bench-pipeline bench-wide gpu-check clean
+
+help: ## List the targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed 's/:.*## /|/' | awk -F '|' '{printf "  %-15s %s\n", $$1, $$2}'
+
+train: $(RUNTIME) ## Train a model: make train DATA=mnist ARGS="--model cnn --epochs 2"
+	$(BIN)/jaxnet train $(call quoted,$(value DATA)) $(ARGS)
+
+test: $(TOOLS) ## Run the tests and the docstring examples
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not peers and not slow' --ignore tests/training/test_devices.py $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q tests/training/test_devices.py
+
+test-slow: $(TOOLS) ## Run the tests that start whole programs: manual, notebooks, experiments, kills, many hosts
+	$(BIN)/pytest -q -m 'slow and not peers' $(ARGS)
+
+test-peers: $(PEERS)/.installed $(ORACLES)/.installed ## Check against PyTorch, Flax, Equinox, timm and transformers
+	$(PEERS)/bin/pytest -q -m peers --ignore tests/models
+	$(ORACLES)/bin/pytest -q -m peers tests/models
+
+lint: $(TOOLS) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(TOOLS) ## Build the manual and the API reference into site/
+	$(BIN)/mkdocs build --strict
+
+experiment: $(RUNTIME) ## Run a script from experiments/: make experiment NAME=spiral
+	@test -f experiments/$(call quoted,$(NAME)).py \
+		|| { echo "NAME must be one of:" $(filter-out harness,$(basename $(notdir $(wildcard experiments/*.py)))); exit 2; }
+	$(BIN)/python experiments/$(call quoted,$(NAME)).py $(ARGS)
+
+bench: $(PEERS)/.installed ## Time the five workloads beside the peers
+	$(PEERS)/bin/python experiments/benchmarks/train.py $(ARGS)
+
+bench-pipeline: $(PEERS)/.installed ## Time the input pipeline beside tf.data, PyTorch and Grain
+	$(PEERS)/bin/python experiments/benchmarks/pipeline.py $(ARGS)
+
+bench-wide: $(PEERS)/.installed ## Time other shapes and the other entry points beside PyTorch
+	$(PEERS)/bin/python experiments/benchmarks/wide.py $(ARGS)
+
+gpu-check: ## Test and time on the GPU at hand, with the Python that is already set up
+	PYTHONPATH=. $(PYTHON) -c "import jax; print(jax.devices('gpu'))"
+	PYTHONPATH=. JAX_DEFAULT_MATMUL_PRECISION=highest $(PYTHON) -m pytest -q -m 'not peers and not slow' \
+		tests/ops tests/nn tests/training tests/test_losses.py
+	PYTHONPATH=. $(PYTHON) experiments/benchmarks/train.py $(ARGS)
+
+clean: ## Remove the environments and what was built; runs/ stays
+	rm -rf $(VENV) $(PEERS) $(ORACLES) site .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
+
+%/bin/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxnet needs Python 3.11 or newer. Set PYTHON=.")'
+	$(PYTHON) -m venv $*
+
+$(RUNTIME): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$(EXTRAS)]'
+	@touch $@
+
+$(TOOLS): pyproject.toml $(RUNTIME)
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	@touch $@
+
+$(PEERS)/.installed: pyproject.toml experiments/benchmarks/requirements.txt | $(PEERS)/bin/python
+	$(PEERS)/bin/python -m pip install -q -e '.[$(EXTRAS)]' -r experiments/benchmarks/requirements.txt datasets pytest
+	@touch $@
+
+# timm needs torchvision, which pins a PyTorch of its own.
+$(ORACLES)/.installed: pyproject.toml | $(ORACLES)/bin/python
+	$(ORACLES)/bin/python -m pip install -q -e '.[all]' timm transformers pytest
+	@touch $@
+
+.PRECIOUS: %/bin/python

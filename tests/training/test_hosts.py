@@ -1,0 +1,79 @@
+"""Two real processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import jaxnet as jn
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(folder, steps, hosts):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        command = [sys.executable, Path(__file__).with_name("host_program.py"), folder, str(steps)]
+        options = {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}, "text": True}
+        options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        for index in range(hosts):
+            started.append(subprocess.Popen(command + ([address, str(index)] if hosts > 1 else []), **options))
+        return started[-hosts:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes):
+    outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    return [out for out, _ in outputs]
+
+
+def wait_for_a_checkpoint(folder, processes):
+    deadline = time.monotonic() + 300
+    while not list(folder.glob("step-*")):
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.01)
+
+
+def test_two_hosts_train_as_one_does(start, same, tmp_path):
+    first, second = finish(start(tmp_path / "two", 20, hosts=2))
+    finish(start(tmp_path / "one", 20, hosts=1))
+    same(jn.load(tmp_path / "two/result.safetensors"), jn.load(tmp_path / "one/result.safetensors"), 1e-5)
+    assert "step 20" in first and "step" not in second
+    assert 8 in json.loads((tmp_path / "two/rows.json").read_text())
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_lost_host_ends_the_other_and_one_process_resumes(start, same, tmp_path, victim):
+    hosts = start(tmp_path / "broken", 10**6, hosts=2)
+    wait_for_a_checkpoint(tmp_path / "broken", hosts)
+    hosts.pop(victim).kill()
+    _, message = hosts[0].communicate(timeout=15)
+    assert hosts[0].returncode != 0
+    assert "Lost contact with another host" in message or (victim == 0 and "Terminating process" in message)
+
+    steps = int(jn.load(jn.Checkpoints(tmp_path / "broken").latest())["step"]) + 10
+    resumed, _ = finish(start(tmp_path / "broken", steps, hosts=1) + start(tmp_path / "whole", steps, hosts=1))
+    assert "Resuming" in resumed
+    same(jn.load(tmp_path / "broken/result.safetensors"), jn.load(tmp_path / "whole/result.safetensors"), 1e-4)
+
+
+def test_sigterm_to_one_host_stops_both_at_one_checkpoint(start, tmp_path):
+    hosts = start(tmp_path, 10**6, hosts=2)
+    wait_for_a_checkpoint(tmp_path, hosts)
+    hosts[1].send_signal(signal.SIGTERM)
+    assert [host.wait(timeout=30) for host in hosts] == [143, 143]
