@@ -3,6 +3,20 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxnet.ops.forms import product, with_backward
+
+
+def matmul(x: Array, kernel: Array) -> Array:
+    def forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+        return product("...pi,...io->...po", x, kernel).astype(x.dtype), (x, kernel)
+
+    def backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+        x, kernel = saved
+        dx, dkernel = product("...po,...io->...pi", dy, kernel), product("...pi,...po->...io", x, dy)
+        return dx.astype(x.dtype), dkernel.astype(x.dtype)
+
+    return with_backward(forward, backward)(x, kernel)
+
 
 def dense(x: Array, kernel: Array) -> Array:
     """Multiply the last axis of `x` by `kernel`, of shape (in, out)."""

@@ -1,8 +1,14 @@
-"""The geometry of sliding windows, shared by convolution and pooling."""
+"""Sliding windows over arrays of shape (N, *space, C): their geometry, cutting them out and adding them back."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
+
+from jaxnet.ops.forms import linear, stored
 
 Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
@@ -13,3 +19,111 @@ def padding_pairs(padding: Padding, space: Sizes, window: Sizes, stride: Sizes) 
     """Return the (before, after) padding of each spatial axis."""
     pairs = lax.padtype_to_pads(space, window, stride, padding) if isinstance(padding, str) else padding
     return tuple((int(before), int(after)) for before, after in pairs)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How a window of `taps` elements slides along one spatial axis of `size` elements."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        """The number of windows."""
+        return max(0, (self.before + self.size + self.after - self.span) // self.stride + 1)
+
+    @property
+    def reach(self) -> int:
+        """The number of padded elements up to the end of the last window."""
+        return (self.count - 1) * self.stride + self.span
+
+    @property
+    def blocks(self) -> int:
+        """The number of runs of `stride` elements that cover the axis."""
+        return -(-self.size // self.stride)
+
+    def overlaps(self) -> Iterator[tuple[int, int]]:
+        """Yield each (shift, start) for which block b begins at offset `start` of window b + shift."""
+        for shift in range((self.before - self.span) // self.stride + 1, (self.before - 1) // self.stride + 2):
+            yield shift, self.before - shift * self.stride
+
+
+Axes = tuple[Axis, ...]
+
+
+def sliding(space: Sizes, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes | None = None) -> Axes:
+    """Describe each spatial axis."""
+    dilation = dilation or (1,) * len(space)
+    spans = tuple((taps - 1) * step + 1 for taps, step in zip(window, dilation, strict=True))
+    pairs = padding_pairs(padding, space, spans, stride)
+    return tuple(Axis(*sizes, *pair) for *sizes, pair in zip(space, window, stride, dilation, pairs, strict=True))
+
+
+def excerpt(x: Array, ranges: dict[int, tuple[int, int]], fill: float = 0) -> Array:
+    """Take (start, length) along some axes, with `fill` wherever that lies outside `x`."""
+    edges = [(0, 0, 0)] * x.ndim
+    for axis, (start, length) in ranges.items():
+        edges[axis] = (-start, start + length - x.shape[axis], 0)
+    return lax.pad(x, np.array(fill, x.dtype), edges) if any(map(any, edges)) else x
+
+
+def padded(x: Array, axes: Axes, fill: float = 0) -> Array:
+    """Pad or crop `x` to exactly what the windows cover."""
+    return excerpt(x, {i: (-axis.before, axis.reach) for i, axis in enumerate(axes, 1)}, fill)
+
+
+def taps(x: Array, axes: Axes) -> Iterator[Array]:
+    """Yield, for each place in the window, that element of every window of the padded `x`."""
+    for place in itertools.product(*(range(0, axis.span, axis.dilation) for axis in axes)):
+        ends = (start + axis.reach - axis.span + 1 for start, axis in zip(place, axes, strict=True))
+        yield lax.slice(x, (0, *place, 0), (x.shape[0], *ends, x.shape[-1]), (1, *(a.stride for a in axes), 1))
+
+
+def unfold(x: Array, axes: Axes) -> Array:
+    """Cut `x`, padded with zeros, into windows of shape (N, *counts, *taps, C)."""
+    shape = (x.shape[0], *(axis.count for axis in axes), *(axis.taps for axis in axes), x.shape[-1])
+    return linear(partial(_unfold, axes=axes), partial(_fold, axes=axes), x, shape)
+
+
+def fold(windows: Array, axes: Axes) -> Array:
+    """Add each element of `windows` to the place it came from: the transpose of `unfold`."""
+    shape = (windows.shape[0], *(axis.size for axis in axes), windows.shape[-1])
+    return linear(partial(_fold, axes=axes), partial(_unfold, axes=axes), windows, shape)
+
+
+def _unfold(x: Array, axes: Axes) -> Array:
+    rank, x = len(axes), stored(padded(x, axes))
+    corners = np.stack(np.meshgrid(*(np.arange(a.count, dtype=np.int32) * a.stride for a in axes), indexing="ij"), -1)
+    numbers = lax.GatherDimensionNumbers((0, *range(rank + 1, 2 * rank + 2)), (), tuple(range(1, rank + 1)))
+    sizes = (x.shape[0], *(axis.span for axis in axes), x.shape[-1])
+    spans = lax.gather(x, corners, numbers, sizes, mode="promise_in_bounds")
+    return stored(
+        lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*(a.dilation for a in axes), 1))
+    )
+
+
+def _fold(windows: Array, axes: Axes) -> Array:
+    # XLA's scatter and its padding between elements are slow on a CPU. Here each block of `stride` elements instead
+    # reads from the few windows that overlap it.
+    rank, (rows, *_, channels) = len(axes), windows.shape
+    gaps = [(0, 0, 0)] * (rank + 1) + [(0, 0, axis.dilation - 1) for axis in axes] + [(0, 0, 0)]
+    windows = lax.pad(windows, np.zeros((), windows.dtype), gaps)
+    windows = windows.transpose(0, *(i + j for i in range(1, rank + 1) for j in (0, rank)), -1)
+    terms = []
+    for overlap in itertools.product(*(axis.overlaps() for axis in axes)):
+        ranges, touched = {}, True
+        for i, (axis, (shift, start)) in enumerate(zip(axes, overlap, strict=True)):
+            ranges |= {2 * i + 1: (shift, axis.blocks), 2 * i + 2: (start, axis.stride)}
+            touched &= -start % axis.dilation < axis.stride
+        terms += [excerpt(windows, ranges)] if touched else []
+    blocks = stored(sum(terms[1:], terms[0])).reshape(rows, *(axis.blocks * axis.stride for axis in axes), channels)
+    return excerpt(blocks, {i: (0, axis.size) for i, axis in enumerate(axes, 1)})
