@@ -65,7 +65,7 @@ class Cells:
         """Return a column as strings, with "" for a missing cell."""
         if at not in self._texts:
             cells = np.ma.filled(self._fetch(f"c{at}::varchar as cell")["cell"], "").tolist()
-            tidy = {cell: unicodedata.normalize("NFC", cell).strip() for cell in set(cells)}
+            tidy = {cell: unicodedata.normalize("NFC", cell).strip("\0").strip() for cell in set(cells)}
             tidy = {cell: "" if text.lower() in MISSING else text for cell, text in tidy.items()}
             self._texts[at] = np.array([tidy[cell] for cell in cells], object)
         return self._texts[at][self.rows]

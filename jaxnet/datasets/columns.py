@@ -21,8 +21,10 @@ Column = dict[str, Any]  # a name, with a mean, scale and limit or with categori
 def read_table(path: Path, target: str | None, task: str | None, decimal_mark: str | None = None) -> Examples:
     """Read the rows that have a target, and that target as numbers or as text."""
     cells = read_cells(path, [target] if target else [])
+    if not target:
+        raise ValueError(f"Name the column of {path} to predict, with --target or target=: {listed(cells.names)}.")
     cells.usual_mark = decimal_mark
-    at = find_column(path, cells.names, target or "")
+    at = find_column(path, cells.names, target)
     if len(cells.names) < 2:
         raise ValueError(f"{path} has a single column, so there is nothing to predict {target!r} from.")
     notes = drop_rows_without_data(cells)

@@ -57,6 +57,7 @@ def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "__pycache__")))
 
 
-def suffix(path: Path) -> str:
+def suffix(path: Path | str) -> str:
     """Return the lower-case extension under any compression's: `.csv` for `TRAIN.CSV.gz`."""
+    path = Path(path)
     return Path(path.stem).suffix.lower() if path.suffix.lower() in (".gz", ".bz2", ".xz") else path.suffix.lower()

@@ -61,8 +61,6 @@ def _key(name: str) -> str:
 def _check_header(path: Path, names: list[str], wanted: Sequence[str]) -> None:
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"{path} has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}. Save it as .npz.")
-    if not wanted:
-        raise ValueError(f"Name the column of {path} to predict, with --target or target=. It has {listed(names)}.")
     for name in set(wanted) - set(names):
         find_column(path, names, name)
 
@@ -88,7 +86,7 @@ def _load_csv(database: Any, path: Path, wanted: Sequence[str]) -> list[str]:
         if any("\0" in line for line in head[:1]):
             raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes. Save it again as UTF-8.")
         separator, header_end, names = _find_header(head, wanted)
-        if len(names) < 2 and not {_key(name) for name in wanted} <= {_key(name) for name in names}:
+        if len(names) < 2 and not {*map(_key, wanted)} & {*map(_key, names)}:
             raise ValueError(f"{path} has a single column. Separate its cells with commas, semicolons or tabs.")
         _check_header(path, names, wanted)
         # DuckDB refuses mixed line ends and lines of spaces, and reads patterns into a path, so it gets a copy.

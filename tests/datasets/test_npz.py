@@ -66,7 +66,7 @@ def test_quantities_are_left_alone_unless_standardised(load, y):
         ({"x": X[:0], "y": LABELS[:0]}, "empty"),
         ({"x": X[:1], "y": LABELS[:1]}, "too few examples"),
         ({"x": X, "y": LABELS - 1}, "negative: -1"),
-        ({"x": np.where(X == X[7, 1], np.nan, X), "y": LABELS}, "row 7 holds NaN"),
+        ({"x": np.where(X[7, 1] == X, np.nan, X), "y": LABELS}, "row 7 holds NaN"),
         ({"x": X, "y": np.where(np.arange(50) == 3, np.nan, 1)}, "row 3 is not finite"),
         ({"x": X.astype(str), "y": LABELS}, "numbers only"),
         ({"x": X * 1e300, "y": LABELS}, "does not fit float32"),

@@ -63,6 +63,7 @@ SAVED_OTHERWISE = {
     "spaces": CLEAN.replace(",", ", "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "spellings": CLEAN.replace("green", "Green ", 1).replace("-9.0", "−9e0").replace("1025", "$1025"),
+    "padded with zero bytes": CLEAN.replace("\na,", "\na\0\0,", 1),
     "totals": CLEAN + "Total,382.5,40875,\n",
     "gzip": gzip.compress(CLEAN.encode()),
 }  # fmt: skip
