@@ -55,7 +55,7 @@ docs: $(TOOLS) ## Build the manual and the API reference into site/
 
 experiment: $(RUNTIME) ## Run a script from experiments/: make experiment NAME=spiral
 	@test -f experiments/$(call quoted,$(NAME)).py \
-		|| { echo "NAME must be one of:" $(filter-out harness,$(basename $(notdir $(wildcard experiments/*.py)))); exit 2; }
+		|| { echo "NAME must be one of:" $(basename $(notdir $(wildcard experiments/[a-z]*.py))); exit 2; }
 	$(BIN)/python experiments/$(call quoted,$(NAME)).py $(ARGS)
 
 bench: $(PEERS)/.installed ## Time the five workloads beside the peers

@@ -98,7 +98,7 @@ class BlockRunner:
         jax.block_until_ready(changing)
         program.seconds_per_step = (time.perf_counter() - began) / (stop - start)
         leaves = program.merged(changing, inputs.fixed)
-        state, metrics = jax.tree.structure(program.traced.outputs).unflatten([*leaves, *logs])
+        state, metrics = jax.tree.unflatten(jax.tree.structure(program.traced.outputs), [*leaves, *logs])
         return state, by_name(metrics)
 
     def _build(self, state: PyTree, block: Block) -> _Program:
@@ -113,7 +113,7 @@ class BlockRunner:
         shardings = [leaf.sharding for leaf in changing]
 
         def one_step(changing: Leaves, inputs: _Inputs, index: jax.Array) -> tuple[Leaves, Leaves]:
-            stored, stack = jax.tree.structure((block.stored, block.stack)).unflatten(inputs.data)
+            stored, stack = jax.tree.unflatten(jax.tree.structure((block.stored, block.stack)), inputs.data)
             batch = self._placement.split(block.batch_at(index, stored, stack))
             state, metrics = traced(inputs.constants, program.merged(changing, inputs.fixed), batch)
             changing = list(compress(jax.tree.leaves(state), changes))

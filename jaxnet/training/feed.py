@@ -163,7 +163,9 @@ class Feed:
         if rows == 0:
             raise ValueError(f"{self.name} holds a batch with no rows.")
         local = [leaf[self._share(rows)] if has_rows(leaf, rows) else leaf for leaf in leaves]
-        return _Share(structure.unflatten(local), tuple(rows if has_rows(leaf, rows) else None for leaf in leaves))
+        return _Share(
+            jax.tree.unflatten(structure, local), tuple(rows if has_rows(leaf, rows) else None for leaf in leaves)
+        )
 
     def _stacked(self, shares: Iterable[_Share]) -> Iterator[Block]:
         # Hosts must cut their blocks alike, so there the clock has no say.
@@ -185,11 +187,13 @@ class Feed:
         structure = jax.tree.structure(like.local)
 
         def select(_: None, entry: list[jax.Array]) -> PyTree:
-            return structure.unflatten([x if n is None else x[:n] for x, n in zip(entry, rows, strict=True)])
+            return jax.tree.unflatten(structure, [x if n is None else x[:n] for x, n in zip(entry, rows, strict=True)])
 
         rows = like.rows
         shapes = [x.shape[1:] if n is None else (n, *x.shape[2:]) for x, n in zip(stacks, rows, strict=True)]
-        batch = structure.unflatten([jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, stacks, strict=True)])
+        batch = jax.tree.unflatten(
+            structure, [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, stacks, strict=True)]
+        )
         with jax.enable_x64(self._x64):
             return Block(count, batch, list(map(self._placement.send, stacks, rows)), None, select)
 

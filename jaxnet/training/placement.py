@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxnet.dtypes import is_key, narrow
 from jaxnet.training.batches import batch_rows, has_rows
@@ -57,7 +57,7 @@ class Placement:
 
     def sharding(self, *spec: str | None) -> Sharding:
         if self.mesh.size == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def put(self, tree: PyTree, *, fsdp: bool = False) -> PyTree:
