@@ -45,7 +45,8 @@ def finish(processes):
 def wait_for_a_checkpoint(folder, processes):
     deadline = time.monotonic() + 300
     while not list(folder.glob("step-*")):
-        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        assert time.monotonic() < deadline
+        assert not [process.communicate() for process in processes if process.poll() is not None]
         time.sleep(0.01)
 
 

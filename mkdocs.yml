@@ -1,0 +1,29 @@
+site_name: jaxnet
+theme: readthedocs
+nav:
+  - Quick start: index.md
+  - Data: data.md
+  - Files: files.md
+  - Models: models.md
+  - Training: training.md
+  - Devices: devices.md
+  - The command: command.md
+  - Notebooks: notebooks.md
+  - Coming from other frameworks: other-frameworks.md
+  - Results: results.md
+  - Speed: speed.md
+  - Architecture: architecture.md
+  - API reference: api.md
+markdown_extensions:
+  - tables
+  - pymdownx.superfences:
+      relaxed_headers: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 2
+            show_root_heading: true
+            show_source: false
