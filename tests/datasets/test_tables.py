@@ -1,4 +1,5 @@
 import gzip
+import re
 
 import duckdb
 import numpy as np
@@ -51,9 +52,8 @@ SAVED_OTHERWISE = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "decimal commas": GERMAN,
-    "thousands points": GERMAN.replace(";1", ";1.").replace("1.,", "1,").replace("1.0,", "10,").replace("1.2,", "12,")
-    .replace("1.3,", "13,").replace("1.5,", "15,").replace("1.6,", "16,").replace("1.8,", "18,").replace("1.9,", "19,"),
-    "thousands commas": HEADER + "".join('{},{},"{:,}",{}'.format(*r.split(",")[:2], int(r.split(",")[2]), r.split(",")[3]) for r in ROWS),
+    "thousands points": re.sub(r";1(\d{3})", r";1.\1", GERMAN),
+    "thousands commas": re.sub(r",1(\d{3})", r',"1,\1"', CLEAN),
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "mixed line ends": CLEAN.replace("\n", "\r\n", 9),
     "blank rows": HEADER + "\n" + ROWS[0] + "   \n,,,\n" + "".join(ROWS[1:]) + "\n\n",
@@ -66,7 +66,7 @@ SAVED_OTHERWISE = {
     "padded with zero bytes": CLEAN.replace("\na,", "\na\0\0,", 1),
     "totals": CLEAN + "Total,382.5,40875,\n",
     "gzip": gzip.compress(CLEAN.encode()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", SAVED_OTHERWISE)

@@ -1,0 +1,28 @@
+"""The `jaxnet` command."""
+
+import sys
+
+from jaxnet.cli.app import app
+
+_USER_MISTAKES = (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command, and exit. A user's mistake is one message, with no traceback."""
+    if hasattr(sys.stdout, "reconfigure"):  # so that no class name is too much for the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="jaxnet")
+    except _USER_MISTAKES as error:
+        print(f"Error: {str(error) or 'Out of memory.'}", file=sys.stderr)
+        _exit(1)
+    except SystemExit as stop:
+        _exit(int(stop.code or 0))
+
+
+def _exit(status: int) -> None:
+    if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        from jaxnet.training.hosts import leave
+
+        leave(status)
+    sys.exit(status)

@@ -1,0 +1,126 @@
+"""The commands and their flags. Each imports its work when it runs, which keeps `--help` instant."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Train neural networks with JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Source = Annotated[
+    str,
+    Argument(
+        metavar="DATA",
+        help="digits, mnist, fashion-mnist, kmnist, cifar10 or tinyshakespeare; a table, an .npz or .txt file; or a "
+        "folder of IDX files or of images with one sub-folder per class.",
+    ),
+]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `jaxnet train` wrote.")]
+Target = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
+Task = Annotated[
+    Literal["multiclass", "binary", "regression"] | None, Option(help="By default, what the targets suggest.")
+]
+Size = Annotated[int | None, Option(min=1, help="The side to which a folder's images are resized.")]
+Device = Annotated[Literal["cpu", "gpu", "tpu"] | None, Option(help="By default the best kind that JAX sees.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds everything random but the choice of held-out rows.")]
+
+
+@app.command()
+def train(
+    source: Source = "digits",
+    model: Annotated[
+        str | None,
+        Option(help="mlp, linear, cnn, lenet, resnet, resnet18, resnet50, gpt or lstm; by default by the data."),
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1, help="By default, more for a small data set.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Examples per step, over all devices.")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak of a rate that warms up and then decays.")] = None,
+    optimizer: Annotated[Literal["adamw", "adam", "sgd", "rmsprop"], Option(help="sgd has momentum.")] = "adamw",
+    seed: Seed = 0,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The run's folder, resumed if it exists; by default a new one in runs/."),
+    ] = None,
+    target: Target = None,
+    task: Task = None,
+    size: Size = None,
+    precision: Annotated[Literal["float32", "bfloat16"], Option(help="The dtype to compute in.")] = "float32",
+    save_every: Annotated[float | None, Option(min=0, metavar="SECONDS", help="The time between checkpoints.")] = None,
+    device: Device = None,
+    fsdp: Annotated[
+        bool, Option("--fsdp", help="Split the weights and the optimiser's state over the devices.")
+    ] = False,
+    coordinator: Annotated[str | None, Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
+    processes: Annotated[int | None, Option(min=1, help="The number of processes on all hosts.")] = None,
+    process_id: Annotated[int | None, Option(min=0, help="This process's number, from 0.")] = None,
+    distributed: Annotated[bool, Option("--distributed", help="Have JAX detect Slurm, Open MPI or a TPU pod.")] = False,
+) -> None:
+    """Train a model, test it, and keep it in a run folder."""
+    from jaxnet.cli import hardware, training
+    from jaxnet.cli.recipes import Settings
+    from jaxnet.datasets import load
+
+    devices = hardware.start(device, hardware.Cluster(distributed, coordinator, processes, process_id))
+    data = load(source, target=target, task=task, size=size, validation=training.VALIDATION, standardize=True)
+    settings = Settings.suiting(data, model, epochs, batch_size, learning_rate, optimizer, seed, precision)
+    training.train(data, settings, out, devices, fsdp=fsdp, save_every=save_every)
+
+
+@app.command()
+def evaluate(run: RunFolder, source: Source, device: Device = None) -> None:
+    """Score a run's model on the test part of some data, or on all of it if it is new and has none."""
+    from jaxnet.cli import hardware, scoring
+
+    scoring.evaluate(run, source, hardware.start(device))
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Images or folders of them, tables, or arrays.")],
+    device: Device = None,
+) -> None:
+    """Print a run's predictions as CSV, after repeating its preprocessing."""
+    from jaxnet.cli import hardware, prediction
+
+    prediction.predict(run, files, hardware.start(device))
+
+
+@app.command()
+def sample(
+    run: RunFolder,
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    length: Annotated[int, Option(min=1, max=1_000_000, help="The number of characters to write.")] = 500,
+    temperature: Annotated[float, Option(min=0, help="Lower is safer; 0 always takes the likeliest.")] = 0.8,
+    top_k: Annotated[int | None, Option(min=1, help="Choose among only so many characters.")] = None,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Write text with a run that was trained on text."""
+    from jaxnet.cli import hardware, sampling
+
+    hardware.start(device)
+    print(sampling.sample(run, prompt, length, temperature, top_k, seed))
+
+
+@app.command()
+def inspect(source: Source = "digits", target: Target = None, task: Task = None, size: Size = None) -> None:
+    """Show the shapes, dtypes and class counts of some data, and a sample."""
+    from jaxnet.cli import inspection
+
+    print(*inspection.describe(source, target, task, size), sep="\n")
+
+
+@app.command()
+def devices() -> None:
+    """List the devices that JAX sees."""
+    from jaxnet.cli import hardware
+
+    print(*hardware.listing(), sep="\n")

@@ -1,0 +1,128 @@
+"""A run's folder. It names no path inside or outside itself that it needs, so it can be moved."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+
+import jaxnet as jn
+from jaxnet.cli.networks import build, example_input
+from jaxnet.cli.recipes import Settings
+from jaxnet.datasets import Data, Encoding
+from jaxnet.training import storage
+from jaxnet.tree import PyTree
+
+FORMAT = 1
+CONFIG, MODEL, METRICS, CHECKPOINTS = "config.json", "model.safetensors", "metrics.json", "checkpoints"
+_RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", "curves.png", "confusion.png", "mistakes.png")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, ready to use."""
+
+    encoding: Encoding
+    model: jn.nn.Layer
+    params: PyTree
+    buffers: PyTree
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        settings, encoding = _read_config(folder)
+        if not (folder / MODEL).exists():
+            raise FileNotFoundError(f"{folder} has no {MODEL} yet. To finish the run, repeat its jaxnet train command.")
+        model, x = build(settings.model, encoding), example_input(encoding)
+        like = jax.eval_shape(lambda: {"params": model.init(jax.random.key(0), x), "buffers": model.init_buffers(x)})
+        return cls(encoding, model, **jn.load(folder / MODEL, like))
+
+
+def config_of(data: Data, settings: Settings) -> dict[str, Any]:
+    """Describe a run for `config.json`."""
+    return {"format": FORMAT, "data": data.name, **asdict(settings), "encoding": data.encoding.to_dict()}
+
+
+def identity(settings: Settings, encoding: Encoding) -> dict[str, Any]:
+    """Return what two commands must share to be one run, by the names that a refusal gives. Epochs may differ."""
+    flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items() if name != "epochs"}
+    return {"--target": (encoding.target or "").casefold(), "--task": encoding.task, "data": encoding.checksum, **flags}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a file of the run, whole or not at all."""
+    storage.write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace") + b"\n")
+
+
+def new_folder(data: Data, settings: Settings) -> Path:
+    """Make a folder under `runs/` that no run has used, and agree on it with the other hosts."""
+    name = re.sub(r"\W+", "-", Path(data.name).absolute().stem, flags=re.ASCII).strip("-")[:40] or "data"
+    number = 0
+    if jax.process_index() == 0:
+        for number in itertools.count(1):
+            try:
+                Path(f"runs/{name}-{settings.model}-{number}").mkdir(parents=True)
+                break
+            except FileExistsError:
+                if not Path("runs").is_dir():
+                    raise
+    if jax.process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        number = int(multihost_utils.broadcast_one_to_all(np.int32(number)))
+    return Path(f"runs/{name}-{settings.model}-{number}")
+
+
+@contextmanager
+def claimed(folder: Path, data: Data, settings: Settings) -> Iterator[None]:
+    """Hold a folder for this run, or refuse it untouched if it is another's. Only the first host holds and writes."""
+    with ExitStack() as stack:
+        _refuse_another_run(folder, data, settings)
+        if jax.process_index() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise BlockingIOError(f"Another live run holds {folder}. Wait for it, or use another --out.") from None
+            _refuse_another_run(folder, data, settings)  # one may have ended since the first look
+            storage.remove_unfinished(folder)
+            if not (folder / MODEL).exists():
+                write_json(folder / CONFIG, config_of(data, settings))
+        yield
+
+
+def _refuse_another_run(folder: Path, data: Data, settings: Settings) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"--out must name a folder, but {folder} is a file.")
+    found = [path.relative_to(folder) for pattern in _RESULTS for path in folder.glob(pattern)]
+    if not found:
+        return
+    if not (folder / CONFIG).exists():
+        raise FileExistsError(f"{folder} holds {found[0]}, which is not from a run of this command. Use another --out.")
+    theirs, ours = identity(*_read_config(folder)), identity(settings, data.encoding)
+    name = next((name for name in ours if ours[name] != theirs[name]), None)
+    if name and found != [Path(CONFIG)]:  # a run that failed before it saved anything has nothing to lose
+        difference = "data is not this one's" if name == "data" else f"{name} is {theirs[name]}, not {ours[name]}"
+        raise FileExistsError(f"{folder} holds a different run: its {difference}. Use another --out, or delete it.")
+
+
+def _read_config(folder: Path) -> tuple[Settings, Encoding]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} is no run folder: it has no {CONFIG}. Give a folder that jaxnet train wrote."
+        )
+    try:
+        config = json.loads(path.read_bytes())
+        if config["format"] <= FORMAT:
+            settings = Settings(**{name: config[name] for name in Settings.__dataclass_fields__})
+            return settings, Encoding.from_dict(config["encoding"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not from jaxnet train ({error!r}). Use another folder.") from error
+    raise ValueError(f"{path} is in format {config['format']}, from a newer jaxnet. Upgrade jaxnet.")
