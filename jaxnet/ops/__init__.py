@@ -5,9 +5,10 @@ Arrays are channels-last. GPUs and TPUs get their vendors' kernels, and CPUs get
 
 from jaxnet.ops.attending import attention
 from jaxnet.ops.convolution import conv
-from jaxnet.ops.elementwise import dropout, moments
+from jaxnet.ops.elementwise import dropout
+from jaxnet.ops.normalizing import batch_norm, layer_norm, moments
 from jaxnet.ops.pooling import avg_pool, max_pool
 from jaxnet.ops.products import dense, embed
-from jaxnet.ops.recurrence import lstm
+from jaxnet.ops.recurrence import lstm, lstm_gates
 
-__all__ = ["attention", "avg_pool", "conv", "dense", "dropout", "embed", "lstm", "max_pool", "moments"]
+__all__ = ["attention", "avg_pool", "batch_norm", "conv", "dense", "dropout", "embed", "layer_norm", "lstm", "lstm_gates", "max_pool", "moments"]

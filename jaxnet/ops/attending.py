@@ -1,17 +1,58 @@
 """Scaled dot-product attention."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jaxnet.ops.forms import on_cpu, product, stored, widened, with_backward
 
 
+@partial(jax.jit, static_argnames="causal")
 def attention(q: Array, k: Array, v: Array, *, causal: bool = False, mask: Array | None = None) -> Array:
-    """Attend over arrays of shape (N, T, heads, depth). `mask` broadcasts to (N, heads, Tq, Tk)."""
-    scores = jnp.einsum("nqhd,nkhd->nhqk", q, k) * q.shape[-1] ** -0.5
-    scores = scores.astype(jnp.promote_types(q.dtype, jnp.float32))
-    if causal:
-        below = jnp.tri(q.shape[1], k.shape[1], dtype=bool)
-        mask = below if mask is None else mask & below
-    if mask is not None:
-        scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min / 2)
+    """Attend over arrays of shape (N, T, heads, depth). The boolean `mask` broadcasts to (N, heads, Tq, Tk).
+
+    With `causal`, query i sees keys 0 to i. A query that may see no key gets the mean of all values.
+    """
+    visible = jnp.tri(q.shape[1], k.shape[1], dtype=bool) if causal else jnp.array(True)
+    visible = visible if mask is None else visible & mask
+
+    def fast(q: Array, k: Array, v: Array, visible: Array) -> Array:
+        heads_first = (widened(x).swapaxes(1, 2) for x in (q, k, v))
+        return with_backward(_forward, _backward)(*heads_first, visible).swapaxes(1, 2).astype(q.dtype)
+
+    return on_cpu(fast, _plain, q, k, v, visible)
+
+
+def _masked(scores: Array, visible: Array) -> Array:
+    return jnp.where(visible, scores, jnp.finfo(scores.dtype).min / 2)
+
+
+def _plain(q: Array, k: Array, v: Array, visible: Array) -> Array:
+    scores = _masked(product("nqhd,nkhd->nhqk", q, k) * q.shape[-1] ** -0.5, visible)
     return jnp.einsum("nhqk,nkhd->nqhd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+def _forward(q: Array, k: Array, v: Array, visible: Array) -> tuple[Array, tuple]:
+    q, k, v = stored(q * q.shape[-1] ** -0.5), stored(k), stored(v)
+    scores = stored(_masked(q @ k.mT, visible))
+    weights = stored(jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True))))
+    # The weights are normalised after the product with the values, where there are fewer numbers.
+    inverse = stored(1 / weights.sum(-1, keepdims=True))
+    y = (weights @ v) * inverse
+    return y, (q, k, v, visible, weights, inverse, y)
+
+
+def _backward(saved: tuple, dy: Array) -> tuple[Array, Array, Array]:
+    q, k, v, visible, weights, inverse, y = saved
+    dy = stored(dy * inverse)
+    dscores = stored(jnp.where(visible, weights * (dy @ v.mT - stored((dy * y).sum(-1, keepdims=True))), 0))
+    return dscores @ k * q.shape[-1] ** -0.5, _tn(dscores, q), _tn(weights, dy)
+
+
+def _tn(a, b):
+    import os
+    if os.environ.get("ATN") == "t":
+        return stored(stored(b.mT) @ a).mT
+    return jnp.einsum("nhqk,nhqd->nhkd", a, b)

@@ -59,6 +59,13 @@ def with_backward(forward: Forward, backward: Backward) -> Callable[..., Any]:
     return function
 
 
+def differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `fast`, with the derivatives of `plain`, which must give the same result."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda arrays, tangents: jax.jvp(plain, arrays, tangents))
+    return function
+
+
 def linear(function: Callable[[Array], Array], transpose: Callable[[Array], Array], x: Array, shape: tuple) -> Array:
     """Return the linear `function(x)`, of this shape. Derivatives of every order run only it and its `transpose`."""
     output = jax.typeof(x).update(shape=shape, weak_type=False, sharding=None)
@@ -135,8 +142,9 @@ def stored(x: Array) -> Array:
     `optimization_barrier` first. It cannot fuse through a scatter, and one that adds nothing, in place, is free.
     """
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
-    nothing = np.zeros((2,) + (1,) * x.ndim, x.dtype)  # twice, as a single update would become a fusible slice
-    return lax.scatter_add(x, np.zeros((2, 1), np.int32), nothing, numbers, mode="promise_in_bounds")
+    # Two updates, as one would become a fusible slice; unequal, as XLA would spend a loop on filling them.
+    places, nothing = np.int32([[1], [0]]), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
+    return lax.scatter_add(x, places, nothing, numbers, mode="drop")
 
 
 def widened(x: Array) -> Array:
