@@ -1,0 +1,116 @@
+"""Checks of a layer's inputs and weights, and errors that learn their full path on the way out of containers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.errors import positive_int
+from jaxnet.nn.layer import Layer, settle
+from jaxnet.tree import PyTree
+
+OTHER_INPUT = "These params were made by init() for another input shape."
+OTHER_MODEL = "These params were made by init() for another model or input shape."
+
+
+def fault(subject: Layer | str, text: str, kind: type[Exception] = ValueError) -> Exception:
+    """Build an error about a layer, or about its leaf of that name. `within` puts the path in front."""
+    error = kind(f"{subject if isinstance(subject, str) else subject.kind} {text}")
+    vars(error).update(layer_path=[subject] if isinstance(subject, str) else [], layer_text=text)
+    return error
+
+
+@contextmanager
+def within(name: str) -> Iterator[None]:
+    """Add a child's name to the path of any error that it raises."""
+    try:
+        yield
+    except Exception as error:
+        details = vars(error)
+        path = "/".join(names := [name, *details.get("layer_path", [])])
+        details["layer_path"] = names
+        if "layer_text" in details:
+            error.args = (f"{path} {details['layer_text']}",)
+        else:
+            notes = [note for note in details.get("__notes__", []) if not note.startswith("In the layer ")]
+            details["__notes__"] = [*notes, f"In the layer {path}."]
+        raise
+
+
+def require_positive(layer: Layer, *fields: str) -> None:
+    """Check that these fields of a new layer are whole numbers of at least 1."""
+    settle(layer, **{name: positive_int(f"{type(layer).__name__}'s {name}", getattr(layer, name)) for name in fields})
+
+
+def require_axes(layer: Layer, x: Any, layout: str, least: int, most: int = 64) -> None:
+    """Check that the input is one array with a fitting number of axes."""
+    if not hasattr(x, "shape"):
+        raise fault(layer, f"expects an array {layout} but got a {type(x).__name__}.", TypeError)
+    if not least <= len(x.shape) <= most:
+        raise fault(layer, f"expects input {layout} but got shape {tuple(x.shape)}.")
+
+
+def float_dtype(layer: Layer, x: Any) -> np.dtype:
+    """Refuse input that is not floats. Return the dtype of weights and statistics for it: float32 or wider."""
+    require_axes(layer, x, "(..., features)", 1)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise fault(
+            layer,
+            f"expects floats but got {x.dtype}. Put nn.Rescale(1 / 255) or jn.preprocess before it for pixels, "
+            "nn.Embed for ids, or jn.as_features for other numbers.",
+            TypeError,
+        )
+    return jax.dtypes.canonicalize_dtype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def leaf(tree: PyTree, name: str, shape: tuple[int, ...]) -> jax.Array:
+    """Return the weight `name`, after checking its shape."""
+    if not isinstance(tree, Mapping) or name not in tree:
+        raise fault(name, "is missing from the params. Pass what this model's init() returned, or state.params.")
+    if (found := jnp.shape(tree[name])) != shape:
+        raise fault(name, f"has shape {found} but this layer needs {shape}. {OTHER_MODEL}")
+    return jnp.asarray(tree[name])
+
+
+def kernel_for(params: PyTree, shape: tuple[int, ...], groups: int = 1) -> jax.Array:
+    """Return the kernel `(..., in, out)`, with a plainer message for the commonest mismatch."""
+    found = jnp.shape(params["kernel"]) if isinstance(params, Mapping) and "kernel" in params else ()
+    if len(found) == len(shape) and found[-2] != shape[-2] and (found[:-2], found[-1]) == (shape[:-2], shape[-1]):
+        raise fault(
+            "kernel",
+            f"expects {found[-2] * groups} input features but got {shape[-2] * groups}. {OTHER_INPUT} "
+            f"It has shape {found} where {shape} is needed.",
+        )
+    return leaf(params, "kernel", shape)
+
+
+def add_bias(params: PyTree, y: jax.Array, wanted: bool) -> jax.Array:
+    """Add the bias along the last axis if the layer has one, and refuse one that would be ignored."""
+    if wanted:
+        return y + leaf(params, "bias", y.shape[-1:]).astype(y.dtype)
+    if "bias" in params:
+        raise fault("bias", f"is in the params but this layer has bias=False. {OTHER_MODEL}")
+    return y
+
+
+def split_padded(layer: Layer, x: Any) -> tuple[Any, jax.Array | None]:
+    """Return the input and, if it is a pair such as `Padded`, its checked mask."""
+    if not isinstance(x, tuple):
+        return x, None
+    values, mask = x
+    require_axes(layer, values, "(batch, time, features) with a padding mask", 3, 3)
+    if mask.shape != values.shape[:2]:
+        raise fault(layer, f"got a padding mask {tuple(mask.shape)} that does not fit its input {tuple(values.shape)}.")
+    if jnp.issubdtype(mask.dtype, jnp.floating):  # 0 means "keep" in an additive mask and "drop" in any other
+        raise fault(layer, f"expects a boolean mask, true at the real steps, but got {mask.dtype}.", TypeError)
+    return values, mask if isinstance(mask, jax.ShapeDtypeStruct) else jnp.asarray(mask, bool)
+
+
+def require_key(layer: Layer, key: Any) -> jax.Array:
+    """Return the key of a layer that is about to draw random numbers."""
+    if key is None:
+        raise fault(layer, "needs a key in training. Pass key=jax.random.key(seed), a new one for each step.")
+    return key

@@ -1,0 +1,101 @@
+"""The usual ways to put layers together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet.nn.checks import fault, require_axes
+from jaxnet.nn.container import Call, Container
+from jaxnet.nn.layer import LayerLike, settle
+from jaxnet.tree import PyTree
+
+
+class Sequential(Container):
+    """Layers one after another: the positional ones, then the named ones. Any function of one array is a layer.
+
+    >>> from jaxnet import nn
+    >>> model = Sequential(nn.Dense(8), jax.nn.relu, head=nn.Dense(2))
+    >>> model
+    Sequential(Dense(8), relu, head=Dense(2))
+    >>> jax.tree.map(jnp.shape, model.init(jax.random.key(0), jnp.ones((1, 3))))
+    {'dense_0': {'bias': (8,), 'kernel': (3, 8)}, 'head': {'bias': (2,), 'kernel': (8, 2)}}
+    """
+
+    def combine(self, call: Call, x: PyTree) -> PyTree:
+        for name, _ in self.children:
+            x = call(name, x)
+        return x
+
+
+class Residual(Container):
+    """`x + layer(x)`, or `shortcut(x) + layer(x)`. Several layers run one after another, as in `Sequential`."""
+
+    def __init__(self, /, *layers: LayerLike, shortcut: LayerLike | None = None, **named: LayerLike) -> None:
+        super().__init__(*layers, **named, **({} if shortcut is None else {"shortcut": shortcut}))
+
+    def combine(self, call: Call, x: PyTree) -> PyTree:
+        y = skipped = x
+        for name, _ in self.children:
+            if name == "shortcut":
+                skipped = call(name, x)
+            else:
+                y = call(name, y)
+        if y.shape != skipped.shape:
+            text = f"cannot add its layers' output {y.shape} to {skipped.shape}. Give it a shortcut= of that shape."
+            raise fault(self, text)
+        return skipped + y
+
+
+def concatenate(outputs: tuple[jax.Array, ...]) -> jax.Array:
+    """Join arrays along their last axis."""
+    return jnp.concatenate(outputs, axis=-1)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Parallel(Container):
+    """Branches that all get the same input. `merge` gets the tuple of their outputs, and by default joins features.
+
+    >>> Parallel(jnp.negative, jnp.square).apply({}, jnp.array([[3.0]])).tolist()
+    [[-3.0, 9.0]]
+    >>> Parallel(jnp.negative, jnp.square, merge=sum).apply({}, jnp.array([[3.0]])).tolist()
+    [[6.0]]
+    """
+
+    merge: Callable[[tuple[Any, ...]], Any]
+
+    def __init__(
+        self, /, *layers: LayerLike, merge: Callable[[tuple[Any, ...]], Any] = concatenate, **named: LayerLike
+    ) -> None:
+        super().__init__(*layers, **named)
+        settle(self, merge=merge)
+
+    def combine(self, call: Call, x: PyTree) -> PyTree:
+        return self.merge(tuple(call(name, x) for name, _ in self.children))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Masked(Sequential):
+    """A `Sequential` over padded sequences: attention and global pooling anywhere inside it skip the padded steps.
+
+    A step is padding if its id, or every one of its features, equals `padding`.
+
+    >>> from jaxnet import nn
+    >>> Masked(nn.GlobalAvgPool(), padding=0).apply({}, jnp.array([[[1.0], [3.0], [0.0]]])).tolist()
+    [[2.0]]
+    """
+
+    padding: float
+
+    def __init__(self, /, *layers: LayerLike, padding: float = 0, **named: LayerLike) -> None:
+        super().__init__(*layers, **named)
+        settle(self, padding=padding)
+
+    def split_mask(self, x: PyTree) -> tuple[PyTree, Any]:
+        x, outer = super().split_mask(x)
+        require_axes(self, x, "(batch, time) or (batch, time, features)", 2, 3)
+        real = x != self.padding
+        real = real.any(-1) if x.ndim == 3 else real
+        return x, real if outer is None else real & outer

@@ -1,0 +1,85 @@
+"""Convolutions over one to three spatial axes, channels last."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet import ops
+from jaxnet.nn.checks import add_bias, fault, float_dtype, kernel_for, require_positive
+from jaxnet.nn.initializers import LECUN, ZEROS, Initializer
+from jaxnet.nn.layer import Key, Layer
+from jaxnet.nn.linear import init_affine
+from jaxnet.nn.windows import Padding, Pairs, Sizes, padding_for, per_axis, require_fit, settle_padding, settle_sizes
+from jaxnet.tree import PyTree
+
+
+@dataclass(frozen=True, repr=False)
+class Conv(Layer):
+    """A convolution of `(batch, *space, channels)`. The kernel is `(*kernel_size, channels / groups, features)`.
+
+    The input decides whether it is 1-D, 2-D or 3-D. Sizes are one number or one per axis. `padding` is "SAME",
+    "VALID", a number, or for each axis a number or a pair `(before, after)`.
+    """
+
+    features: int
+    kernel_size: Sizes
+    stride: Sizes = 1
+    padding: Padding = "SAME"
+    dilation: Sizes = 1
+    groups: int = 1
+    bias: bool = True
+    kernel_init: Initializer = LECUN
+    bias_init: Initializer = ZEROS
+
+    def __post_init__(self) -> None:
+        require_positive(self, "features", "groups")
+        settle_sizes(self, "kernel_size", "stride", "dilation")
+        settle_padding(self, self.padding)
+        if self.features % self.groups:
+            raise ValueError(f"{self.features} features cannot be split into {self.groups} equal groups.")
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        return init_affine(self, key, self._kernel_shape(x), float_dtype(self, x))
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        kernel = kernel_for(params, self._kernel_shape(x), self.groups)
+        stride, dilation = per_axis(self, self.stride, x), per_axis(self, self.dilation, x)
+        reach = tuple((size - 1) * gap + 1 for size, gap in zip(kernel.shape[:-2], dilation, strict=True))
+        window = self._window(x, reach, stride, padding_for(self, self.padding, x))
+        y = ops.conv(jnp.asarray(x, kernel.dtype), kernel, dilation=dilation, groups=self.groups, **window)
+        return add_bias(params, y, self.bias), buffers
+
+    def _kernel_shape(self, x: Any) -> tuple[int, ...]:
+        float_dtype(self, x)
+        size = per_axis(self, self.kernel_size, x)
+        if x.shape[-1] % self.groups:
+            raise fault(self, f"cannot split the {x.shape[-1]} channels of {tuple(x.shape)} into {self.groups} groups.")
+        return (*size, x.shape[-1] // self.groups, self.features)
+
+    def _window(self, x: Any, reach: tuple[int, ...], stride: tuple[int, ...], padding: str | Pairs) -> dict[str, Any]:
+        require_fit(self, reach, padding, x)
+        return {"stride": stride, "padding": padding}
+
+
+class ConvTranspose(Conv):
+    """A convolution that enlarges: with "SAME" padding each spatial axis grows `stride` times.
+
+    The kernel is laid out as in Flax. Numbers as `padding` are cut from the output's edges, as in PyTorch.
+    """
+
+    def _window(self, x: Any, reach: tuple[int, ...], stride: tuple[int, ...], padding: str | Pairs) -> dict[str, Any]:
+        pairs = []
+        for axis, (size, step) in enumerate(zip(reach, stride, strict=True)):
+            if padding == "SAME":
+                before = size - 1 if step >= size else math.ceil((size + step - 2) / 2)
+                pairs.append((before, size + step - 2 - before))
+            elif isinstance(padding, str):
+                pairs.append((size - 1, max(size, step) - 1))
+            elif sum(padding[axis]) >= (x.shape[1 + axis] - 1) * step + size:
+                raise fault(self, f"has padding {padding}, which cuts away all output for its input {tuple(x.shape)}.")
+            else:
+                pairs.append((size - 1 - padding[axis][0], size - 1 - padding[axis][1]))
+        return {"stride": (1,) * len(stride), "padding": tuple(pairs), "input_dilation": stride}

@@ -1,0 +1,110 @@
+"""Layers that are one matrix: dense products and embeddings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet import ops
+from jaxnet.errors import OutOfRange
+from jaxnet.nn.checks import add_bias, fault, float_dtype, kernel_for, leaf, require_axes, require_positive
+from jaxnet.nn.container import child_key
+from jaxnet.nn.initializers import LECUN, UNIT_NORMAL, ZEROS, Initializer
+from jaxnet.nn.layer import Cache, Key, Layer
+from jaxnet.tree import PyTree
+
+
+def init_affine(layer: Any, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> PyTree:
+    """A kernel of this shape and a bias, as the layer's `kernel_init`, `bias` and `bias_init` ask."""
+    params = {"kernel": layer.kernel_init(key, shape, dtype)}
+    if layer.bias:
+        params["bias"] = layer.bias_init(child_key(key, "bias"), shape[-1:], dtype)
+    return params
+
+
+@dataclass(frozen=True, repr=False)
+class Dense(Layer):
+    """`x @ kernel + bias` over the last axis. The kernel is `(in, features)`."""
+
+    features: int
+    bias: bool = True
+    kernel_init: Initializer = LECUN
+    bias_init: Initializer = ZEROS
+
+    def __post_init__(self) -> None:
+        require_positive(self, "features")
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        dtype = float_dtype(self, x)
+        return init_affine(self, key, (x.shape[-1], self.features), dtype)
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        float_dtype(self, x)
+        kernel = kernel_for(params, (x.shape[-1], self.features))
+        return add_bias(params, ops.dense(jnp.asarray(x, kernel.dtype), kernel), self.bias), buffers
+
+
+@dataclass(frozen=True, repr=False)
+class Embed(Layer):
+    """Look up a row of `kernel`, which is `(vocabulary, features)`, for each id.
+
+    An id outside the vocabulary raises `OutOfRange`. Compiled code cannot raise, so there it gives NaN.
+    """
+
+    vocabulary: int
+    features: int
+    kernel_init: Initializer = UNIT_NORMAL
+
+    def __post_init__(self) -> None:
+        require_positive(self, "vocabulary", "features")
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        return {"kernel": self.kernel_init(key, (self.vocabulary, self.features), jnp.result_type(float))}
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        self.check(x)
+        return ops.embed(leaf(params, "kernel", (self.vocabulary, self.features)), jnp.asarray(x)), buffers
+
+    def check(self, ids: Any) -> None:
+        """Refuse ids that are not integers or, where their values are known, not in the vocabulary."""
+        require_axes(self, ids, "of ids", 0)
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise fault(self, f"expects integer ids but got {ids.dtype}.", TypeError)
+        if not isinstance(ids, jax.core.Tracer):
+            ids = np.asarray(ids)
+            if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
+                text = f"got the id {outside[0]}, outside its vocabulary of {self.vocabulary} (0 to "
+                raise fault(self, f"{text}{self.vocabulary - 1}). Enlarge the vocabulary or mend the ids.", OutOfRange)
+
+
+@dataclass(frozen=True, repr=False)
+class PositionEmbed(Layer):
+    """Add a learned vector for each position to sequences `(batch, time, features)` of up to `context` steps."""
+
+    context: int
+    kernel_init: Initializer = UNIT_NORMAL
+
+    def __post_init__(self) -> None:
+        require_positive(self, "context")
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        dtype = float_dtype(self, x)
+        return {"kernel": self.kernel_init(key, (self.context, x.shape[-1]), dtype)}
+
+    def init_cache(self, x: Any, capacity: int) -> Cache:
+        """The cache before the first step."""
+        return Cache(jnp.int32(0))
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        require_axes(self, x, "(batch, time, features)", 3, 3)
+        float_dtype(self, x)
+        steps = x.shape[1]
+        if steps > self.context:
+            raise fault(self, f"has a context of {self.context} steps but got {steps}. Cut the sequences to fit.")
+        kernel = leaf(params, "kernel", (self.context, x.shape[-1]))
+        x = jnp.asarray(x, kernel.dtype)
+        if isinstance(buffers, Cache):
+            return x + jax.lax.dynamic_slice_in_dim(kernel, buffers.state, steps), Cache(buffers.state + steps)
+        return x + kernel[:steps], buffers

@@ -1,0 +1,80 @@
+"""Pooling over windows, or over all of space or time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnet import ops
+from jaxnet.nn.checks import fault, float_dtype, split_padded
+from jaxnet.nn.layer import Key, Layer
+from jaxnet.nn.windows import Padding, Sizes, padding_for, per_axis, require_fit, settle_padding, settle_sizes, space_of
+from jaxnet.tree import PyTree
+
+
+@dataclass(frozen=True, repr=False)
+class _Pool(Layer):
+    size: Sizes
+    stride: Sizes | None = None
+    padding: Padding = "VALID"
+
+    def __post_init__(self) -> None:
+        settle_sizes(self, "size", *(() if self.stride is None else ("stride",)))
+        settle_padding(self, self.padding)
+
+    def _arguments(self, x: Any) -> tuple[Any, ...]:
+        float_dtype(self, x)
+        window, padding = per_axis(self, self.size, x), padding_for(self, self.padding, x)
+        require_fit(self, window, padding, x)
+        if not isinstance(padding, str) and any(max(pair) >= w for pair, w in zip(padding, window, strict=True)):
+            raise fault(self, f"has padding {padding}, so some of its windows of {window} would hold only padding.")
+        return jnp.asarray(x), window, per_axis(self, self.stride or self.size, x), padding
+
+
+class MaxPool(_Pool):
+    """The largest value in each window. `stride` is `size` unless given, and `padding` is as for `Conv`."""
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        return ops.max_pool(*self._arguments(x)), buffers
+
+
+class AvgPool(_Pool):
+    """The mean of each window, not counting padding. `stride` is `size` unless given."""
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        return ops.avg_pool(*self._arguments(x)), buffers
+
+
+@dataclass(frozen=True, repr=False)
+class _GlobalPool(Layer):
+    @property
+    def reads_mask(self) -> bool:
+        return True
+
+    def _arguments(self, x: Any) -> tuple[jax.Array, tuple[int, ...], jax.Array | None]:
+        x, mask = split_padded(self, x)
+        float_dtype(self, x)
+        axes = tuple(range(1, 1 + len(space_of(self, x))))
+        return jnp.asarray(x), axes, None if mask is None else mask[..., None]
+
+
+class GlobalAvgPool(_GlobalPool):
+    """The mean over all of space or time: `(batch, *space, channels)` to `(batch, channels)`. Skips masked steps."""
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        x, axes, mask = self._arguments(x)
+        if mask is None:
+            return x.mean(axes), buffers
+        total = x.sum(axes, where=mask, dtype=float_dtype(self, x))
+        return (total / jnp.maximum(mask.sum(axes), 1)).astype(x.dtype), buffers
+
+
+class GlobalMaxPool(_GlobalPool):
+    """The largest value over all of space or time. Skips masked steps."""
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        x, axes, mask = self._arguments(x)
+        if mask is None:
+            return x.max(axes), buffers
+        return jnp.where(mask.any(axes), jnp.where(mask, x, -jnp.inf).max(axes), 0), buffers

@@ -1,0 +1,144 @@
+"""Recurrent layers: `(batch, time, in)` to `(batch, time, features)`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet import ops
+from jaxnet.nn.checks import fault, float_dtype, kernel_for, leaf, require_axes, require_positive
+from jaxnet.nn.container import child_key
+from jaxnet.nn.initializers import LECUN, Initializer, full
+from jaxnet.nn.layer import Cache, Key, Layer
+from jaxnet.tree import FrozenBuffers, PyTree
+
+State = dict[str, jax.Array]
+
+
+@dataclass(frozen=True, repr=False)
+class Recurrent(Layer):
+    """What `RNN`, `GRU` and `LSTM` share. Each returns every time step.
+
+    With `stateful=True`, each training batch starts from the state in which the last one ended, kept in the buffers,
+    and gradients stop there: truncated backpropagation, for `Dataset.from_token_lanes`. Inference always starts from
+    zeros, at any batch size, since that state belongs to the training text. `scan` carries a state by hand.
+    """
+
+    features: int
+    stateful: bool = False
+    kernel_init: Initializer = LECUN
+    recurrent_init: Initializer = LECUN
+
+    gate_biases: ClassVar[tuple[float, ...]] = (0.0,)
+    state_names: ClassVar[tuple[str, ...]] = ("hidden",)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "features")
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        dtype, width = self._dtype(x), len(self.gate_biases) * self.features
+        return {
+            "kernel": self.kernel_init(key, (x.shape[-1], width), dtype),
+            "recurrent_kernel": self.recurrent_init(child_key(key, "recurrent_kernel"), (self.features, width), dtype),
+            "bias": full(width, np.repeat(self.gate_biases, self.features), dtype),
+        }
+
+    def init_buffers(self, x: Any) -> PyTree:
+        dtype = self._dtype(x)
+        return {name: full((x.shape[0], self.features), 0, dtype) for name in self.state_names if self.stateful}
+
+    def init_cache(self, x: Any, capacity: int) -> Cache:
+        """The cache before the first step."""
+        return Cache(self._zeros(x))
+
+    def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        if isinstance(buffers, Cache):
+            y, state = self.scan(params, x, buffers.state)
+            return y, Cache(state)
+        if not (self.stateful and train) or isinstance(buffers, FrozenBuffers):
+            return self.scan(params, x)[0], buffers
+        if not buffers:
+            raise fault(self, "is stateful and needs its buffers in training. Pass buffers=model.init_buffers(x).")
+        y, state = self.scan(params, x, buffers)
+        return y, jax.lax.stop_gradient(state)
+
+    def scan(self, params: PyTree, x: Any, state: State | None = None) -> tuple[jax.Array, State]:
+        """Run from `state`, or from zeros, and return the outputs with the last state.
+
+        >>> layer, x = GRU(3), jnp.ones((2, 6, 1))
+        >>> params = layer.init(jax.random.key(0), x)
+        >>> _, state = layer.scan(params, x[:, :4])
+        >>> bool(jnp.allclose(layer.scan(params, x[:, 4:], state)[0], layer.apply(params, x)[:, 4:], atol=1e-3))
+        True
+        """
+        self._dtype(x)
+        state = self._zeros(x) if state is None else state
+        width, needed = len(self.gate_biases) * self.features, (x.shape[0], self.features)
+        kernel = kernel_for(params, (x.shape[-1], width))
+        weights = kernel, leaf(params, "recurrent_kernel", (self.features, width)), leaf(params, "bias", (width,))
+        for name in self.state_names:
+            if state[name].shape != needed:
+                raise fault(
+                    name,
+                    f"is a carried state of shape {state[name].shape} but this batch needs {needed}. Row i of each "
+                    "batch must continue row i of the last: use Dataset.from_token_lanes, without microbatches.",
+                )
+        first = tuple(jnp.asarray(state[name], kernel.dtype) for name in self.state_names)
+        y, last = self._run(params, jnp.asarray(x, kernel.dtype), first, *weights)
+        return y, {name: value.astype(state[name].dtype) for name, value in zip(self.state_names, last, strict=True)}
+
+    def _run(self, params: PyTree, x: jax.Array, state: Any, *weights: jax.Array) -> tuple[jax.Array, Any]:
+        kernel, recurrent_kernel, bias = weights
+
+        def step(hidden: jax.Array, from_input: jax.Array) -> tuple[jax.Array, jax.Array]:
+            hidden = self._cell(params, hidden, from_input, ops.dense(hidden, recurrent_kernel))
+            return hidden, hidden
+
+        # The input's share of the gates is one large product outside the loop.
+        hidden, outputs = jax.lax.scan(step, state[0], ops.dense(x.swapaxes(0, 1), kernel) + bias)
+        return outputs.swapaxes(0, 1), (hidden,)
+
+    def _cell(self, params: PyTree, hidden: jax.Array, from_input: jax.Array, from_hidden: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _dtype(self, x: Any) -> np.dtype:
+        dtype = float_dtype(self, x)
+        require_axes(self, x, "(batch, time, features)", 3, 3)
+        return dtype
+
+    def _zeros(self, x: Any) -> State:
+        return dict.fromkeys(self.state_names, jnp.zeros((x.shape[0], self.features), self._dtype(x)))
+
+
+class RNN(Recurrent):
+    """`hidden = tanh(x @ kernel + hidden @ recurrent_kernel + bias)` at each step. See `Recurrent` for options."""
+
+    def _cell(self, params: PyTree, hidden: jax.Array, from_input: jax.Array, from_hidden: jax.Array) -> jax.Array:
+        return jnp.tanh(from_input + from_hidden)
+
+
+class GRU(Recurrent):
+    """A gated recurrent unit in PyTorch's form, with gates reset, update, new. See `Recurrent` for options."""
+
+    gate_biases = (0.0, 0.0, 0.0)
+
+    def init(self, key: Key, x: Any) -> PyTree:
+        return {**super().init(key, x), "recurrent_bias": full(self.features, 0, self._dtype(x))}
+
+    def _cell(self, params: PyTree, hidden: jax.Array, from_input: jax.Array, from_hidden: jax.Array) -> jax.Array:
+        (x_reset, x_update, x_new), (reset, update, new) = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
+        reset, update = jax.nn.sigmoid(x_reset + reset), jax.nn.sigmoid(x_update + update)
+        new = jnp.tanh(x_new + reset * (new + leaf(params, "recurrent_bias", (self.features,))))
+        return new + update * (hidden - new)
+
+
+class LSTM(Recurrent):
+    """A long short-term memory, with gates input, forget, new, output. See `Recurrent` for options."""
+
+    gate_biases = (0.0, 1.0, 0.0, 0.0)  # an open forget gate lets gradients through from the start
+    state_names = ("hidden", "cell")
+
+    def _run(self, params: PyTree, x: jax.Array, state: Any, *weights: jax.Array) -> tuple[jax.Array, Any]:
+        return ops.lstm(x, state, *weights)
