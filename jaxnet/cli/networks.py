@@ -1,18 +1,25 @@
 """The model behind each `--model`. A run folder keeps only the name, so a change here needs a new run format."""
 
-import jax
 import numpy as np
 
-import jaxnet as jn
-from jaxnet import nn
+from jaxnet import models, nn
 from jaxnet.datasets import Encoding
+
+_SMALL_SIDE = 32
+_LEAST_SIDES = {"cnn": 4, "lenet": 12, "resnet": 4, "resnet18": 32, "resnet50": 32}
+_RESNET_DEPTHS = {"resnet": 8, "resnet18": 18, "resnet50": 50}
 
 
 def suitable_models(encoding: Encoding) -> list[str]:
     """List the models that take this kind of input, with the default first."""
     if encoding.kind == "text":
         return ["gpt", "lstm"]
-    return ["mlp", "linear", "cnn"]
+    shape = encoding.shape
+    side = min(shape[:2]) if len(shape) in (2, 3) else 0
+    convolutional = [name for name, least in _LEAST_SIDES.items() if side >= least]
+    if convolutional and len(shape) == 3 and not _is_small_and_grey(shape):
+        return [*convolutional, "mlp", "linear"]
+    return ["mlp", "linear", *convolutional]
 
 
 def example_input(encoding: Encoding) -> np.ndarray:
@@ -22,7 +29,27 @@ def example_input(encoding: Encoding) -> np.ndarray:
 
 def build(name: str, encoding: Encoding) -> nn.Layer:
     """Make the model, which takes inputs just as the readers give them."""
-    first = jn.preprocess if encoding.kind == "images" else nn.flatten
-    return nn.Sequential(
-        first, nn.Dropout(0.15), nn.Dense(256), jax.nn.relu, nn.Dense(128), jax.nn.relu, head=nn.Dense(encoding.outputs)
-    )
+    outputs, shape = encoding.outputs, encoding.shape
+    if name == "gpt":
+        return models.gpt(outputs, context=shape[0], layers=4, heads=4, width=128, bias=False)
+    if name == "lstm":
+        return models.lstm(outputs)
+    if name == "linear":
+        return models.mlp(outputs, hidden=())
+    if name == "mlp" and encoding.kind == "table":
+        return models.mlp(outputs, hidden=(128, 64), dropout=0.2)
+    if name == "mlp":
+        return models.mlp(outputs, hidden=(256, 128))
+    if name == "cnn":
+        stages = max(2, (min(shape[:2]) // 4).bit_length() - 1)  # until 4 to 7 pixels are left of a side
+        first = 16 if _is_small_and_grey(shape) else 32
+        return models.cnn(outputs, [min(first << at, 128) for at in range(stages)], dropout=0.15, batch_norm=True)
+    if name == "lenet":
+        return models.lenet(outputs)
+    if name in _RESNET_DEPTHS:
+        return models.resnet(outputs, _RESNET_DEPTHS[name])
+    raise ValueError(f"This jaxnet has no model named {name!r}. Upgrade jaxnet.")
+
+
+def _is_small_and_grey(shape: tuple[int, ...]) -> bool:
+    return max(shape[:2]) <= _SMALL_SIDE and shape[2:] in ((), (1,))
