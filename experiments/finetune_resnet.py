@@ -1,0 +1,34 @@
+"""ImageNet's ResNet-18 learns Fashion-MNIST from 1,000 images: first a new head alone, then every layer."""
+
+import jax.numpy as jnp
+import optax
+from _harness import Experiment
+
+import jaxnet as jn
+from jaxnet import nn
+
+run = Experiment(__doc__)
+data, train, test = run.load("fashion-mnist")
+train, test = train.take(run.budget(1000, quick=200)), test.take(run.budget(2000, quick=50))
+epochs = run.budget(2)
+
+resnet, weights = jn.models.pretrained("timm/resnet18.a1_in1k", classes=10)
+model = nn.Sequential(nn.Resize(64), nn.RandomFlip(), lambda grey: jnp.repeat(grey, 3, axis=-1), resnet=resnet)
+objective = jn.supervised(model, jn.losses.cross_entropy, {"accuracy": jn.metrics.accuracy})
+
+for seed in run.seeds:
+    batches = train.shuffle(seed=seed).batch(50)
+    # A frozen layer keeps its weights, and normalises with ImageNet's statistics.
+    state, _ = jn.fit(
+        objective, {"resnet": weights}, optax.adam(3e-3), batches, epochs=epochs, seed=seed, freeze="!resnet/head"
+    )
+    run.record("accuracy with a new head, %", 100 * jn.evaluate(objective, state, test.batch(50))["accuracy"])
+
+    # A new schedule needs a new optimiser state, so this phase starts from params and buffers.
+    optimizer = optax.adamw(optax.cosine_onecycle_schedule(epochs * len(batches), 2e-3))
+    state, _ = jn.fit(objective, state.params, optimizer, batches, epochs=epochs, seed=seed, buffers=state.buffers)
+    run.record("accuracy after fine-tuning, %", 100 * jn.evaluate(objective, state, test.batch(50))["accuracy"])
+
+images, labels = next(iter(test.batch(32)))
+run.save("predictions", jn.plot.images(images, labels, jn.predict(model, state, images), classes=data.classes))
+run.finish()
