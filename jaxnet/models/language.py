@@ -76,11 +76,13 @@ def gpt(
     """
     if positive_int("width", width) % positive_int("heads", heads):
         raise ValueError(f"A width of {width} cannot be split among {heads} heads.")
+    # GPT-2's 0.02 suits its width of 768. Narrower models learn faster from the same variance per output.
+    in_init = Normal(GPT2_INIT.std * math.sqrt(768 / width))
     # Each block adds two branches, whose sum should start equally large at any depth.
-    out_init = Normal(GPT2_INIT.std / math.sqrt(2 * positive_int("layers", layers)))
+    out_init = Normal(in_init.std / math.sqrt(2 * positive_int("layers", layers)))
     norm, drop = nn.LayerNorm(bias=bias), dropout_layers(dropout)
-    attention = nn.MultiHeadAttention(heads, causal=True, bias=bias, kernel_init=GPT2_INIT, out_init=out_init)
-    widen, narrow = nn.Dense(4 * width, bias, GPT2_INIT), nn.Dense(width, bias, out_init)
+    attention = nn.MultiHeadAttention(heads, causal=True, bias=bias, kernel_init=in_init, out_init=out_init)
+    widen, narrow = nn.Dense(4 * width, bias, in_init), nn.Dense(width, bias, out_init)
     block = nn.Sequential(
         attend=nn.Residual(norm, attention, *drop), mlp=nn.Residual(norm, widen, jax.nn.gelu, narrow, *drop)
     )

@@ -45,9 +45,7 @@ def sample(
     if prompt.dtype.kind in "US":
         raise TypeError("The prompt is token ids, not text. Encode it first.")
     if prompt.ndim not in (1, 2) or not prompt.size:
-        raise ValueError(
-            f"The prompt needs at least one id, as (time,) or (batch, time), but has shape {prompt.shape}."
-        )
+        raise ValueError(f"The prompt needs at least one id, as (time,) or (batch, time), but is {prompt.shape}.")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be 0 or more, but got {temperature!r}.")
     for name, layer in model.children[:1] if isinstance(model, nn.Container) else ():
@@ -64,9 +62,7 @@ def sample(
         None if top_k is None else positive_int("top_k", top_k),
     )
     if not finite:
-        raise ValueError(
-            "The model's logits are NaN or infinite. Check the params, and that it knows the prompt's ids."
-        )
+        raise ValueError("The model's logits are NaN or infinite. Check the params and the prompt's ids.")
     return np.array(tokens if prompt.ndim == 2 else tokens[0])
 
 

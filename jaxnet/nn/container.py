@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxnet.nn.checks import OTHER_MODEL, fault, within
 from jaxnet.nn.layer import Key, Lambda, Layer, LayerLike, Padded, as_layer, settle
-from jaxnet.tree import FrozenBuffers, PyTree
+from jaxnet.tree import PyTree
 
 Call = Callable[[str, Any], Any]
 
@@ -69,21 +68,20 @@ class Container(Layer):
         if not isinstance(params, Mapping):
             text = f"expects params as a dict but got a {type(params).__name__}. Pass state.params, then the input."
             raise fault(self, text, TypeError)
-        layers, frozen, updated = dict(self.children), isinstance(buffers, FrozenBuffers), dict(buffers or {})
+        layers, updated = dict(self.children), dict(buffers or {})
         if unknown := [name for name in params if name not in layers]:
             raise fault(str(unknown[0]), f"is in the params but the layers here are {', '.join(layers)}. {OTHER_MODEL}")
 
         def run(name: str, layer: Layer, x: PyTree) -> PyTree:
             if type(layer) is Lambda:
                 return layer.fn(x)
-            own = FrozenBuffers(updated[name]) if frozen and name in updated else updated.get(name, {})
+            own = updated.get(name, {})
             y, own = layer.forward(params.get(self.owner(name), {}), own, x, key=child_key(key, name), train=train)
             if jax.tree.leaves(own):
                 updated[name] = own
             return y
 
-        y = _combine(self, run, x)
-        return y, buffers if frozen else updated
+        return _combine(self, run, x), updated
 
     def __repr__(self) -> str:
         parts = [
@@ -259,6 +257,6 @@ def _shapes(tree: PyTree) -> PyTree:
     def describe(leaf: Any) -> jax.ShapeDtypeStruct:
         if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
             raise TypeError(f"A layer's input is an array, or a tuple or dict of them, not a {type(leaf).__name__}.")
-        return jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(leaf.dtype))
+        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
 
     return jax.tree.map(describe, tree)

@@ -12,7 +12,7 @@ from jaxnet.nn.checks import fault, float_dtype, kernel_for, leaf, require_axes,
 from jaxnet.nn.container import child_key
 from jaxnet.nn.initializers import LECUN, Initializer, full
 from jaxnet.nn.layer import Cache, Key, Layer
-from jaxnet.tree import FrozenBuffers, PyTree
+from jaxnet.tree import PyTree
 
 State = dict[str, jax.Array]
 
@@ -57,12 +57,12 @@ class Recurrent(Layer):
         if isinstance(buffers, Cache):
             y, state = self.scan(params, x, buffers.state)
             return y, Cache(state)
-        if not (self.stateful and train) or isinstance(buffers, FrozenBuffers):
+        if not (self.stateful and train):
             return self.scan(params, x)[0], buffers
         if not buffers:
             raise fault(self, "is stateful and needs its buffers in training. Pass buffers=model.init_buffers(x).")
         y, state = self.scan(params, x, buffers)
-        return y, jax.lax.stop_gradient(state)
+        return y, type(buffers)(jax.lax.stop_gradient(state))  # frozen weights do not stop the carrying
 
     def scan(self, params: PyTree, x: Any, state: State | None = None) -> tuple[jax.Array, State]:
         """Run from `state`, or from zeros, and return the outputs with the last state.
