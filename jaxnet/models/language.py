@@ -92,7 +92,7 @@ def gpt(
     return GPT(
         tokens=nn.Embed(vocabulary, width, GPT2_INIT),
         positions=nn.PositionEmbed(context, GPT2_INIT),
-        **{"dropout": layer for layer in drop},
+        **({"dropout": drop[0]} if drop else {}),
         **{f"block_{index}": block for index in range(layers)},
         norm=norm,
         **end,

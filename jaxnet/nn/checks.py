@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.errors import positive_int
-from jaxnet.nn.layer import Layer, settle
+from jaxnet.nn.layer import Layer, as_array, settle
 from jaxnet.tree import PyTree
 
 OTHER_INPUT = "These params were made by init() for another input shape."
@@ -55,6 +55,7 @@ def require_axes(layer: Layer, x: Any, layout: str, least: int, most: int = 64) 
 
 def float_dtype(layer: Layer, x: Any) -> np.dtype:
     """Refuse input that is not floats. Return the dtype of weights and statistics for it: float32 or wider."""
+    x = as_array(x)
     require_axes(layer, x, "(..., features)", 1)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise fault(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxnet.nn.checks import OTHER_MODEL, fault, within
-from jaxnet.nn.layer import Key, Lambda, Layer, LayerLike, Padded, as_layer, settle
+from jaxnet.nn.layer import Key, Lambda, Layer, LayerLike, Padded, as_array, as_layer, settle
 from jaxnet.tree import PyTree
 
 Call = Callable[[str, Any], Any]
@@ -255,6 +255,7 @@ def _unwrap(layer: Layer) -> Layer:
 
 def _shapes(tree: PyTree) -> PyTree:
     def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+        leaf = as_array(leaf)
         if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
             raise TypeError(f"A layer's input is an array, or a tuple or dict of them, not a {type(leaf).__name__}.")
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))

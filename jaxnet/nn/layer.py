@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxnet.tree import PyTree
 
@@ -43,6 +44,7 @@ class Layer:
 
     def apply(self, params: PyTree, x: PyTree, buffers: PyTree = None) -> PyTree:
         """Return the output in inference mode."""
+        x = jax.tree.map(as_array, x)
         return self.forward(params, {} if buffers is None else buffers, x, key=jax.random.key(0), train=False)[0]
 
     @property
@@ -134,13 +136,18 @@ def as_layer(value: LayerLike) -> Layer:
     return Lambda(value)
 
 
+def as_array(value: Any) -> Any:
+    """Return another library's array, such as a PyTorch tensor or a pandas frame, as NumPy, and the rest as it is."""
+    return np.asarray(value) if hasattr(value, "__array__") and not isinstance(value, jax.Array) else value
+
+
 def function_name(fn: Any) -> str:
     """The name of a function, or of the one inside a `functools.partial`."""
     name = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", None), "__name__", type(fn).__name__)
     return name.strip("<>")
 
 
-def settle(layer: Layer, **fields: Any) -> None:
+def settle(layer: Layer, /, **fields: Any) -> None:
     """Set fields of a frozen layer while it is being built."""
     for name, value in fields.items():
         object.__setattr__(layer, name, value)
