@@ -8,12 +8,14 @@ _USER_MISTAKES = (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryErr
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run the command, and exit. A user's mistake is one message, with no traceback."""
+    """Run the command, and exit. A user's mistake is one message, with no traceback unless PYTHONDEVMODE is set."""
     if hasattr(sys.stdout, "reconfigure"):  # so that no class name is too much for the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="jaxnet")
     except _USER_MISTAKES as error:
+        if sys.flags.dev_mode:
+            raise
         print(f"Error: {str(error) or 'Out of memory.'}", file=sys.stderr)
         _exit(1)
     except SystemExit as stop:

@@ -37,7 +37,7 @@ def build(name: str, encoding: Encoding) -> nn.Layer:
     if name == "linear":
         return models.mlp(outputs, hidden=())
     if name == "mlp" and encoding.kind == "table":
-        return models.mlp(outputs, hidden=(128, 64), dropout=0.2)
+        return models.mlp(outputs, hidden=(128, 64), dropout=0.3)
     if name == "mlp":
         return models.mlp(outputs, hidden=(256, 128))
     if name == "cnn":

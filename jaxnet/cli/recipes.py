@@ -19,10 +19,11 @@ class Recipe:
     learning_rate: float
     least_epochs: int
     steps: int
+    weight_decay: float = 0.1
 
 
 _RECIPES = {
-    "linear": Recipe(200, 1e-2, 5, 2000),
+    "linear": Recipe(200, 5e-2, 5, 2000, weight_decay=0.0),
     "mlp": Recipe(200, 6e-3, 8, 2000),
     "lenet": Recipe(100, 6e-3, 6, 2000),
     "cnn": Recipe(100, 4e-3, 4, 1000),
@@ -33,7 +34,6 @@ _RECIPES = {
     "lstm": Recipe(32, 1e-2, 4, 500),
 }
 _MOST_EPOCHS = 40
-_SMALLEST_BATCH, _BATCHES_PER_EPOCH = 32, 50
 _SGD_FACTOR = 15
 
 
@@ -81,7 +81,7 @@ class Settings:
         if not 0 < learning_rate < math.inf:
             raise ValueError(f"--learning-rate must be a number above 0, but got {learning_rate}.")
         if batch_size is None:
-            batch_size = min(recipe.batch_size, max(_SMALLEST_BATCH, len(data.train) // _BATCHES_PER_EPOCH))
+            batch_size = min(recipe.batch_size, _batch_size_for(len(data.train)))
         batch_size = min(batch_size, len(data.train))
         if epochs is None:
             epochs = min(
@@ -100,9 +100,7 @@ class Settings:
             return optax.rmsprop(rate)
         if self.optimizer == "adam":
             return optax.adam(rate, b2=0.99)
-        return optax.adamw(
-            rate, b2=0.99, weight_decay=0.1, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
-        )
+        return optax.adamw(rate, b2=0.99, weight_decay=_RECIPES[self.model].weight_decay, mask=_matrices)
 
 
 def training_batches(data: Data, batch_size: int, seed: int = 0) -> Dataset:
@@ -111,3 +109,12 @@ def training_batches(data: Data, batch_size: int, seed: int = 0) -> Dataset:
     if data.encoding.kind != "text":
         return shuffled.batch(batch_size)
     return shuffled.repeat().batch(batch_size).take(math.ceil(len(data.train) / (batch_size * data.encoding.shape[0])))
+
+
+def _batch_size_for(examples: int) -> int:
+    """Give an epoch about 50 steps; where that makes batches under 32, about 8."""
+    return max(examples // 50, min(32, examples // 8), 8)
+
+
+def _matrices(params: optax.Params) -> optax.Params:
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)

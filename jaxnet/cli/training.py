@@ -55,6 +55,10 @@ def train(
             raise
         except jn.Diverged as error:
             raise ValueError(str(error).partition(" This error's .state")[0]) from error
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise MemoryError("The device is out of memory. Lower --batch-size or --size, or add --fsdp.") from error
         seconds = time.perf_counter() - began
         scores = scoring.test_scores(objective, state, data, devices)
         weights = jax.device_get(on_every_host({"params": state.params, "buffers": state.buffers}))

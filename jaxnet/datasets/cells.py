@@ -85,7 +85,8 @@ class Cells:
             return values
         readings = self._fitting(at)
         if not readings:
-            return self._refuse_stray_text(at, required)
+            self._refuse_stray_text(at, required)
+            return None
         if len(readings) == 1 or np.array_equal(readings["."], readings[","], equal_nan=True):
             return next(iter(readings.values()))
         marks = self._marks(range(len(self.names))) or {self.usual_mark or ("." if at in self._plain else "")}

@@ -9,7 +9,7 @@ import numpy as np
 from jaxnet.datasets.cells import Cells, categories_of, category_ids
 from jaxnet.datasets.examples import Examples, listed
 from jaxnet.datasets.files import check_size
-from jaxnet.datasets.tables import find_column, read_cells
+from jaxnet.datasets.tables import find_columns, read_cells
 
 MAX_CATEGORIES = 200
 _LEAST_LIMIT = 10.0  # standard deviations
@@ -24,7 +24,7 @@ def read_table(path: Path, target: str | None, task: str | None, decimal_mark: s
     if not target:
         raise ValueError(f"Name the column of {path} to predict, with --target or target=: {listed(cells.names)}.")
     cells.usual_mark = decimal_mark
-    at = find_column(path, cells.names, target)
+    (at,) = find_columns(path, cells.names, [target])
     if len(cells.names) < 2:
         raise ValueError(f"{path} has a single column, so there is nothing to predict {target!r} from.")
     notes = drop_rows_without_data(cells)
@@ -60,8 +60,9 @@ def drop_rows_without_data(cells: Cells) -> list[str]:
 
 def fit_columns(cells: Cells, target: str, rows: np.ndarray, notes: list[str]) -> list[Column]:
     """Work out how to encode each column but the target, from the training `rows`."""
-    target_at = find_column(cells.path, cells.names, target)
-    columns, empty, identifiers = [], [], []
+    (target_at,) = find_columns(cells.path, cells.names, [target])
+    columns: list[Column] = []
+    empty, identifiers = [], []
     for at, name in enumerate(cells.names):
         if at == target_at:
             continue
@@ -98,8 +99,8 @@ def encode_columns(cells: Cells, columns: list[Column], notes: list[str]) -> np.
     width = feature_count(columns)
     check_size(cells.path, 4 * width * len(cells))
     features, start = np.zeros((width, len(cells)), np.float32), 0
-    for column in columns:
-        at = find_column(cells.path, cells.names, column["name"])
+    positions = find_columns(cells.path, cells.names, [column["name"] for column in columns])
+    for at, column in zip(positions, columns, strict=True):
         if "categories" in column:
             text = cells.text(at)
             ids = category_ids(text, column["categories"])

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxnet.dtypes import Task
+
 
 @dataclass(frozen=True)
 class Examples:
     """Inputs and targets by part: always "train", and "test" and "validation" where the files have them."""
 
     parts: dict[str, tuple[Any, np.ndarray]]
-    task: str | None = None  # where the format settles it
+    task: Task | None = None  # where the format settles it
     classes: tuple[str, ...] = ()  # the names of numbered labels, where known
     notes: list[str] = field(default_factory=list)
 

@@ -60,7 +60,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 def _labelled_parts(folder: Path, notes: list[str]) -> dict[str, dict[Path, str]]:
     """Map each part to its image files, and each file to its class."""
     roots = {_PARTS[path.name.lower()]: path for path in visible(folder) if path.name.lower() in _PARTS}
-    if "train" not in roots or not roots["train"].is_dir():
+    if "train" not in roots or not any(roots["train"].glob("[!.]*/")):  # it may be the class of trains
         roots = {"train": folder}
     parts: dict[str, dict[Path, str]] = {}
     skipped = []
@@ -97,7 +97,7 @@ def _common_shape(paths: list[Path], size: int | Sequence[int] | None, notes: li
         sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
         return positive_int("size", sides[0]), positive_int("size", sides[1]), channels
     if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
-        return *sizes[0], channels
+        return sizes[0][0], sizes[0][1], channels
     side = min(_DEFAULT_SIDE, statistics.median_high(map(min, sizes)))
     notes.append(f"The images are large or differ in size, so they are resized to {side}×{side}. Set size to choose.")
     return side, side, channels

@@ -6,6 +6,7 @@ import itertools
 import re
 import tempfile
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -43,15 +44,21 @@ def read_cells(path: Path, wanted: Sequence[str]) -> Cells:
     return Cells(database, path, names)
 
 
-def find_column(path: Path, names: Sequence[str], wanted: str) -> int:
-    """Return the position of a column, forgiving letter case, spaces and underscores."""
-    matches = [at for at, name in enumerate(names) if name == wanted]
-    matches = matches or [at for at, name in enumerate(names) if _key(name) == _key(wanted)]
-    if not matches:
-        raise ValueError(f"{path} has no column {wanted!r}. Its columns are {listed(names)}.")
-    if len(matches) > 1:
-        raise ValueError(f"{path} has {len(matches)} columns named {wanted!r}. Give each a name of its own.")
-    return matches[0]
+def find_columns(path: Path, names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Return the positions of some columns, forgiving letter case, spaces and underscores."""
+    by_key = defaultdict(list)
+    for at, name in enumerate(names):
+        by_key[_key(name)].append(at)
+    positions = []
+    for name in wanted:
+        alike = by_key[_key(name)]
+        matches = [at for at in alike if names[at] == name] or alike
+        if not matches:
+            raise ValueError(f"{path} has no column {name!r}. Its columns are {listed(names)}.")
+        if len(matches) > 1:
+            raise ValueError(f"{path} has {len(matches)} columns named {name!r}. Give each a name of its own.")
+        positions += matches
+    return positions
 
 
 def _key(name: str) -> str:
@@ -61,8 +68,7 @@ def _key(name: str) -> str:
 def _check_header(path: Path, names: list[str], wanted: Sequence[str]) -> None:
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"{path} has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}. Save it as .npz.")
-    for name in set(wanted) - set(names):
-        find_column(path, names, name)
+    find_columns(path, names, wanted)
 
 
 def _load_parquet(database: Any, path: Path, wanted: Sequence[str]) -> list[str]:
@@ -114,7 +120,7 @@ def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int, lis
     keys = {_key(name) for name in wanted}
 
     def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
-        cells = candidate[2]
+        cells = set(candidate[2])
         return len(keys & set(map(_key, cells))), sum(any(map(str.isalpha, cell)) for cell in cells)
 
     return max(_candidate_headers(lines), key=fit, default=(",", 0, []))

@@ -97,3 +97,9 @@ def test_folders_and_sizes_that_cannot_work(tmp_path, save, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 99)
     with pytest.raises(ValueError, match="over the limit.*smaller size"):
         jn.datasets.load(tmp_path, size=10)
+
+
+def test_a_class_may_be_named_train(tmp_path, save):
+    for name in ("train/1.png", "car/1.png"):
+        save(name)
+    assert jn.datasets.load(tmp_path).classes == ("car", "train")

@@ -1,0 +1,92 @@
+"""SIGKILL at seeded moments. JAXNET_KILLS sets how many."""
+
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from jaxnet import nn
+from jaxnet.cli import main, networks, runs
+
+KILLS = int(os.environ.get("JAXNET_KILLS", "5"))
+PATIENCE = 300  # seconds
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.is_alive(), "the run ended before it was killed"
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+def freeze_inside_a_save(process, folder):
+    """Stop the process at a moment when a checkpoint is half written."""
+    while True:
+        wait_for(lambda: unfinished(folder), process)
+        os.kill(process.pid, signal.SIGSTOP)
+        time.sleep(0.05)
+        if unfinished(folder):
+            return
+        os.kill(process.pid, signal.SIGCONT)
+
+
+def unfinished(folder):
+    return list(folder.glob("checkpoints/*.tmp"))
+
+
+def saved_step(folder):
+    return max((int(path.stem[5:]) for path in folder.glob("checkpoints/step-*.safetensors")), default=0)
+
+
+@pytest.mark.slow
+def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    # Each start is a process of its own, forked from one that has done the slow imports and nothing else.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["jaxnet.cli.training", "jaxnet.training.fitting", "jaxnet.models"])
+    rng, data = random.Random(0), np.random.default_rng(0)
+    np.savez(tmp_path / "data.npz", x=data.integers(0, 256, (100, 8, 8), np.uint8), y=data.integers(0, 3, 100))
+    folder = tmp_path / "killed"
+
+    def start(out, *flags):
+        recipe = ["--model", "cnn", "--batch-size", "6", "--epochs", str(KILLS + 5), "--device", "cpu"]
+        process = processes.Process(
+            target=main, args=(["train", str(tmp_path / "data.npz"), *recipe, "--out", str(out), *flags],), daemon=True
+        )
+        process.start()
+        return process
+
+    def finish(out):
+        process = start(out)
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+        return (out / "model.safetensors").read_bytes()
+
+    expected = finish(tmp_path / "unbroken")
+    run = runs.Run.open(tmp_path / "unbroken")
+    model = repr(networks.build("cnn", run.encoding))
+    assert nn.Dropout.__name__ in model
+    assert nn.BatchNorm.__name__ in model
+
+    for kill in range(KILLS):
+        process = start(folder, "--save-every", "0")
+        if kill % 5 == 3:  # while it starts, or reads a checkpoint
+            time.sleep(rng.uniform(0, 0.5))
+        else:
+            goal = saved_step(folder) + rng.randint(1, 8)
+            wait_for(lambda goal=goal: saved_step(folder) >= goal, process)
+            if kill % 2:
+                time.sleep(rng.uniform(0, 0.02))
+            else:
+                freeze_inside_a_save(process, folder)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        assert not (folder / "model.safetensors").exists()
+    assert finish(folder) == expected
+    assert not unfinished(folder)
