@@ -1,0 +1,77 @@
+"""Sizes of the models against published counts, and sampling against a plain loop."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnet as jn
+from jaxnet import models, nn
+
+KEY = jax.random.key(0)
+MNIST, IDS = np.zeros((1, 28, 28, 1), np.uint8), np.zeros((1, 4), np.int32)
+COLOUR = np.zeros((1, 32, 32, 3), np.uint8)
+GPT, LSTM = models.gpt(7, 5, 1, 2, 16, bias=False), models.lstm(7, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "count"),
+    [
+        (models.mlp(), MNIST, 785 * 128 + 129 * 10),
+        (models.lenet(), MNIST, 61_706),
+        (models.cnn(), MNIST[..., 0], 10 * 32 + 289 * 64 + 3137 * 128 + 129 * 10),
+        (models.resnet(10, 20), COLOUR, 272_474),
+        (models.resnet(1000, 18), COLOUR, 11_689_512),  # as torchvision's
+        (models.resnet(1000, 50), COLOUR, 25_557_032),
+        (models.lstm(65), IDS, 65 * 64 + 193 * 512 + 129 * 65),
+        (models.gpt(50257, 1024, 12, 12, 768), IDS, 124_439_808),  # GPT-2
+        (models.gpt(65, 64, 4, 4, 128, bias=False), IDS, 129 * 128 + 4 * 12 * 128**2 + 9 * 128),
+    ],
+)
+def test_parameter_counts(model, x, count):
+    table = jn.summary(model, x)
+    assert table.parameters == sum(row.parameters for row in table.rows) == count
+    assert len(repr(model)) < 300
+
+
+def test_pixels_are_scaled_once_and_channels_first_is_refused():
+    model, images = models.cnn(3, [2], 4), np.random.default_rng(0).integers(0, 256, (2, 6, 6, 1), np.uint8)
+    params, apply = model.init(KEY, images), jax.jit(model.apply)
+    np.testing.assert_allclose(apply(params, images), apply(params, images / 255), atol=1e-5)
+    with pytest.raises(ValueError, match="channels first"):
+        model.init(KEY, images.transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize(("model", "context", "given"), [(GPT, 5, 1), (GPT, 5, 3), (GPT, 5, 7), (LSTM, 12, 3)])
+def test_greedy_sampling_equals_rereading_the_last_context(model, context, given):
+    rng, apply = np.random.default_rng(1), jax.jit(model.apply)
+    params = jn.tree.map_named(  # large blocks would drown the tokens and always write the same one
+        lambda path, leaf: rng.normal(0, 0.4 if "block" in path else 1, leaf.shape).astype(np.float32),
+        model.init(KEY, IDS),
+    )
+    tokens = prompt = rng.integers(0, 7, (32, given))
+    for _ in range(8):
+        seen = tokens[:, -context:]
+        logits = np.asarray(apply(params, np.pad(seen, ((0, 0), (0, context - seen.shape[1])))))
+        tokens = np.column_stack([tokens, logits[:, seen.shape[1] - 1].argmax(-1)])
+    assert len(np.unique(tokens[:, given:], axis=0)) > 2
+    np.testing.assert_array_equal(models.sample(model, params, prompt, 8, temperature=0), tokens)
+
+
+def test_temperature_and_top_k_give_the_right_frequencies():
+    model, params = nn.Sequential(nn.Embed(3, 3)), {"embed_0": {"kernel": np.log([[0.1, 0.6, 0.3]] * 3)}}
+    tokens = models.sample(model, params, [0], 5000, temperature=0.5, top_k=2)[1:]
+    np.testing.assert_allclose(np.bincount(tokens) / 5000, [0, 0.8, 0.2], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model", "prompt", "message"),
+    [
+        (GPT, [], "at least one id"),
+        (GPT, [7], "^tokens got the id 7"),
+        (nn.Sequential(nn.Embed(7, 4), nn.Conv(7, 3)), [1], "^conv_0 may mix time steps"),
+        (nn.Sequential(nn.Embed(4, 4), nn.MultiHeadAttention(2)), [1], "causal=True"),
+    ],
+)
+def test_sampling_refuses_what_it_would_get_wrong(model, prompt, message):
+    with pytest.raises(ValueError, match=message):
+        models.sample(model, model.init(KEY, IDS), prompt, 3)
