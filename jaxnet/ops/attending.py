@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.ops.forms import on_cpu, product, stored, widened, with_backward
+from jaxnet.ops.forms import product, stored, widened, with_cpu_form
 
 
 @partial(jax.jit, static_argnames="causal")
@@ -17,12 +17,7 @@ def attention(q: Array, k: Array, v: Array, *, causal: bool = False, mask: Array
     """
     visible = jnp.tri(q.shape[1], k.shape[1], dtype=bool) if causal else jnp.array(True)
     visible = visible if mask is None else visible & mask
-
-    def fast(q: Array, k: Array, v: Array, visible: Array) -> Array:
-        heads_first = (widened(x).swapaxes(1, 2) for x in (q, k, v))
-        return with_backward(_forward, _backward)(*heads_first, visible).swapaxes(1, 2).astype(q.dtype)
-
-    return on_cpu(fast, _plain, q, k, v, visible)
+    return with_cpu_form(_plain, _forward, _backward, q, k, v, visible)
 
 
 def _masked(scores: Array, visible: Array) -> Array:
@@ -35,20 +30,23 @@ def _plain(q: Array, k: Array, v: Array, visible: Array) -> Array:
 
 
 def _forward(q: Array, k: Array, v: Array, visible: Array) -> tuple[Array, tuple]:
+    dtype = q.dtype
+    q, k, v = (widened(x).swapaxes(1, 2) for x in (q, k, v))
     q, k, v = stored(q * q.shape[-1] ** -0.5), stored(k), stored(v)
     scores = stored(_masked(q @ k.mT, visible))
-    weights = stored(jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True))))
+    weights = stored(jnp.exp(scores - scores.max(-1, keepdims=True)))
     # The weights are normalised after the product with the values, where there are fewer numbers.
     inverse = stored(1 / weights.sum(-1, keepdims=True))
     y = (weights @ v) * inverse
-    return y, (q, k, v, visible, weights, inverse, y)
+    return y.swapaxes(1, 2).astype(dtype), (q, k, v, visible, weights, inverse, y)
 
 
-def _backward(saved: tuple, dy: Array) -> tuple[Array, Array, Array]:
+def _backward(saved: tuple, dy: Array, _: tuple) -> tuple[Array, Array, Array]:
     q, k, v, visible, weights, inverse, y = saved
-    dy = stored(dy * inverse)
+    dtype, dy = dy.dtype, stored(dy.swapaxes(1, 2) * inverse)
     dscores = stored(jnp.where(visible, weights * (dy @ v.mT - stored((dy * y).sum(-1, keepdims=True))), 0))
-    return dscores @ k * q.shape[-1] ** -0.5, _tn(dscores, q), _tn(weights, dy)
+    gradients = dscores @ k * q.shape[-1] ** -0.5, _tn(dscores, q), _tn(weights, dy)
+    return tuple(x.swapaxes(1, 2).astype(dtype) for x in gradients)
 
 
 def _tn(a, b):

@@ -1,17 +1,22 @@
 """Convolution: the vendor's kernel on an accelerator, and on a CPU the form that suits the kernel and the channels."""
 
-import math
+import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnet.ops import winograd
-from jaxnet.ops.forms import on_cpu, product, widened
-from jaxnet.ops.products import matmul
-from jaxnet.ops.windows import Axes, Axis, Padding, Sizes, fold, sliding, unfold
+from jaxnet.ops.forms import Backward, Forward, widened, with_cpu_form
+from jaxnet.ops.lanes import Keep, map_runs
+from jaxnet.ops.patches import Patches
+from jaxnet.ops.windows import Axes, Axis, Padding, Sizes, sliding
+from jaxnet.ops.winograd import Winograd
+
+Form = Patches | Winograd
 
 
 def conv(
@@ -42,43 +47,61 @@ def _conv(x: Array, kernel: Array, axes: Axes, groups: int, spread: Sizes) -> Ar
         layout = (f"N{names}C", f"{names}IO", f"N{names}C")
         return lax.conv_general_dilated(x, kernel, stride, pairs, spread, dilation, layout, groups)
 
-    def fast(x: Array, kernel: Array) -> Array:
-        if max(spread) > 1:
-            return _transposed(x, kernel, axes, groups, spread)
-        if groups == 1 and (tile := _winograd_tile(axes, *kernel.shape[-2:])):
-            return winograd.convolve(widened(x), widened(kernel), axes, tile).astype(x.dtype)
-        return _by_patches(x, kernel, axes, groups)
-
-    return on_cpu(fast, native, x, kernel) if all(axis.count for axis in axes) else native(x, kernel)
+    if not all(axis.count for axis in axes):
+        return native(x, kernel)
+    passes = _passes(axes, groups, kernel) if max(spread) == 1 else _transposed_passes(axes, groups, kernel, spread)
+    return with_cpu_form(native, *passes, x, kernel)
 
 
-def _winograd_tile(axes: Axes, inputs: int, outputs: int) -> int | None:
-    """Return the outputs per side of a tile, or None where Winograd's transforms cost more than they save."""
-    if len(axes) != 2 or any((axis.stride, axis.dilation, axis.taps) != (1, 1, 3) for axis in axes):
-        return None
-    return 4 if min(inputs, outputs) >= 16 else None
+def _form(axes: Axes, groups: int, inputs: int, outputs: int) -> Form:
+    simple = groups == 1 and len(axes) == 2 and all((a.stride, a.dilation, a.taps) == (1, 1, 3) for a in axes)
+    return Winograd(axes, int(os.environ.get("TILE", 4))) if simple and min(inputs, outputs) >= 16 else Patches(axes, groups)
 
 
-def _by_patches(x: Array, kernel: Array, axes: Axes, groups: int) -> Array:
-    taps, (inputs, outputs) = math.prod(kernel.shape[:-2]), kernel.shape[-2:]
-    patches = unfold(x, axes)
-    if groups == 1:
-        y = matmul(patches.reshape(-1, taps * inputs), kernel.reshape(-1, outputs))
-    else:
-        y = product(
-            "ptgi,tigo->pgo", patches.reshape(-1, taps, groups, inputs), kernel.reshape(taps, inputs, groups, -1)
-        )
-    return y.reshape(x.shape[0], *(axis.count for axis in axes), outputs).astype(x.dtype)
+def _in_runs(form: Form, function: Callable, kernel: Array, xs: Any) -> tuple[Any, Any]:
+    # Every run reads all the weights, so its products should have more rows than they have.
+    least = -(-int(os.environ.get("RO", 2)) * kernel.shape[-1] // form.rows)
+    weights, xs = form.weights(widened(kernel)), jax.tree.map(widened, xs)
+    return map_runs(function, weights, xs, form.rows * form.width(kernel) * weights.dtype.itemsize, least)
 
 
-def _transposed(x: Array, kernel: Array, axes: Axes, groups: int, spread: Sizes) -> Array:
-    """Convolve the input with gaps between its elements, without multiplying by the gaps' zeros."""
-    rank, (inputs, outputs) = len(axes), kernel.shape[-2:]
-    flipped = jnp.flip(kernel, range(rank)).reshape(-1, inputs, groups, outputs // groups)
-    windows = product("pgi,tigo->ptgo", x.reshape(-1, groups, inputs), flipped)
+def _apply(form: Form, x: Array, kernel: Array) -> Array:
+    return _in_runs(form, lambda weights, x, keep: (form.apply(weights, x, keep), None), kernel, x)[0].astype(x.dtype)
+
+
+def _gradients(form: Form, x: Array | None, kernel: Array, dy: Array, wanted: tuple[bool, ...]) -> tuple:
+    def gradients(weights: Array, run: tuple, keep: Keep) -> tuple:
+        return form.gradients(weights, *run, keep, of_input=wanted[0])
+
+    dx, dweights = _in_runs(form, gradients, kernel, (x if wanted[1] else None, dy))
+    dkernel = jax.linear_transpose(form.weights, widened(kernel))(dweights)[0] if wanted[1] else None
+    return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))
+
+
+def _passes(axes: Axes, groups: int, kernel: Array) -> tuple[Forward, Backward]:
+    form = _form(axes, groups, *kernel.shape[-2:])
+    return lambda *arrays: (_apply(form, *arrays), arrays), lambda arrays, *rest: _gradients(form, *arrays, *rest)
+
+
+def _transposed_passes(axes: Axes, groups: int, kernel: Array, spread: Sizes) -> tuple[Forward, Backward]:
+    """A convolution of an input with gaps is the gradient of a strided one, which spends nothing on the gaps."""
+    (*window, inputs, outputs), every = kernel.shape, (slice(None), *(slice(None, None, a.stride) for a in axes))
     mirrored = tuple(
         Axis(replace(a, stride=1).count, a.taps, step, a.dilation, a.span - 1 - a.before, a.span - 1 - a.after)
         for a, step in zip(axes, spread, strict=True)
     )
-    y = fold(windows.reshape(*x.shape[:-1], *kernel.shape[:-2], outputs), mirrored)
-    return lax.slice(y, (0,) * y.ndim, y.shape, (1, *(axis.stride for axis in axes), 1)).astype(x.dtype)
+    form = _form(mirrored, groups, outputs // groups, inputs * groups)
+
+    def turned(kernel: Array) -> Array:
+        flipped = jnp.flip(kernel, range(len(axes))).reshape(*window, kernel.shape[-2], groups, -1)
+        return flipped.swapaxes(-1, -3).reshape(*window, kernel.shape[-1] // groups, -1)
+
+    def forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
+        return _gradients(form, None, turned(kernel), x, (True, False))[0][every], (x, turned(kernel))
+
+    def backward(saved: tuple[Array, Array], dy: Array, _: tuple) -> tuple[Array, Array]:
+        (x, kernel), gaps = saved, [(0, (m.size - 1) % a.stride, a.stride - 1) for a, m in zip(axes, mirrored, strict=True)]
+        dy = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+        return _apply(form, dy, kernel), turned(_gradients(form, dy, kernel, x, (False, True))[1])
+
+    return forward, backward

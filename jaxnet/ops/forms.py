@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,137 +13,126 @@ from jax.interpreters import ad, batching, mlir
 
 Arrays = Sequence[Array]
 Forward = Callable[..., tuple[Any, Any]]
-Backward = Callable[[Any, Any], tuple[Any, ...]]
+Backward = Callable[[Any, Any, tuple[bool, ...]], Sequence[Array | None]]
 
 
-def on_cpu(fast: Callable[..., Any], plain: Callable[..., Any], *arrays: Any) -> Any:
-    """Return `plain(*arrays)`, computed by `fast` in programs that are lowered for a CPU."""
+def with_cpu_form(plain: Callable[..., Any], forward: Forward, backward: Backward, *arrays: Array) -> Any:
+    """Return `plain(*arrays)`. In a program lowered for a CPU, `forward` gives its value and `backward` its gradient.
+
+    `forward(*arrays)` returns `(output, saved)`. `backward(saved, cotangent, wanted)` returns a cotangent for each
+    array of floats, or None where it is not wanted; any other arrays come last. Unlike with `jax.custom_vjp`, `jvp`
+    and higher derivatives work: they are those of `plain`. No function here may close over a tracer.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     placed_by_hand = mesh.manual_axes or mesh.explicit_axes  # the CPU forms' reshapes carry no such annotations
-    if placed_by_hand or any(0 in array.shape for array in jax.tree.leaves(arrays)):
+    if placed_by_hand or any(0 in array.shape for array in arrays):
         return plain(*arrays)
-    return lax.platform_dependent(*arrays, cpu=fast, default=plain)
+    return lax.platform_dependent(*arrays, cpu=_custom(plain, jax.jit(forward), backward), default=plain)
 
 
-def with_backward(forward: Forward, backward: Backward) -> Callable[..., Any]:
-    """Like `jax.custom_vjp`, but the result still works under `jvp`.
-
-    `forward(*arrays)` returns `(output, saved)`, and `backward(saved, cotangent)` one cotangent per array of
-    floats; any integer or boolean arrays come last. Only reverse mode runs `backward`: forward mode differentiates
-    `forward` itself. Neither may close over a tracer.
-    """
-
-    def output(*arrays: Array) -> Any:
-        return forward(*arrays)[0]
-
+def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> Callable[..., Any]:
     def rule(arrays: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
-        result, saved = forward(*arrays)
-        results, result_tree = jax.tree.flatten(result)
-        kept, saved_tree = jax.tree.flatten(saved)
+        def plain_forward(*arrays: Array) -> tuple[Any, Any]:
+            return plain(*arrays), forward(*lax.stop_gradient(arrays))[1]
+
+        result, saved = _differentiated_as(plain_forward, forward)(*arrays)
+        (results, result_tree), (kept, saved_tree) = jax.tree.flatten(result), jax.tree.flatten(saved)
         tangents = tuple(tangent for tangent in tangents if tangent.dtype != jax.dtypes.float0)
         floats, count = len(tangents), len(arrays)
 
+        def of_floats(fixed: Arrays) -> Callable[..., Arrays]:
+            return lambda *moving: jax.tree.leaves(plain(*moving, *fixed[floats:count]))
+
         def push(tangents: Arrays, fixed: Arrays) -> Arrays:
-            moving, others = fixed[:floats], fixed[floats:count]
-            return jax.tree.leaves(jax.jvp(lambda *moving: output(*moving, *others), moving, tangents)[1])
+            return jax.jvp(of_floats(fixed), fixed[:floats], tangents)[1]
 
-        def pull(cotangents: Arrays, fixed: Arrays) -> Arrays:
-            return backward(saved_tree.unflatten(fixed[count:]), result_tree.unflatten(cotangents))
+        def pull(cotangents: Arrays, fixed: Arrays, wanted: tuple[bool, ...]) -> list[Array | None]:
+            def only_wanted(pulled: Sequence[Array | None]) -> list[Array | None]:
+                return [cotangent if want else None for cotangent, want in zip(pulled, wanted, strict=True)]
 
-        mapped = _Map(push, pull, _types(tangents), _types(results))
-        return result, result_tree.unflatten(_linear.bind(*tangents, *arrays, *kept, map=mapped))
+            def fast(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
+                return only_wanted(backward(saved_tree.unflatten(fixed[count:]), result_tree.unflatten(cotangents), wanted))
 
-    function = jax.custom_jvp(output)
+            def slow(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
+                return only_wanted(jax.vjp(of_floats(fixed), *fixed[:floats])[1](cotangents))
+
+            return _differentiated_as(slow, fast)(cotangents, fixed)
+
+        derivative = _Derivative(push, pull, floats, tuple(map(jax.typeof, results)))
+        return result, result_tree.unflatten(_derivative.bind(*tangents, *arrays, *kept, of=derivative))
+
+    function = jax.custom_jvp(lambda *arrays: forward(*arrays)[0])
     function.defjvp(rule)
     return function
 
 
-def differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `fast`, with the derivatives of `plain`, which must give the same result."""
+def _differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
     function = jax.custom_jvp(fast)
     function.defjvp(lambda arrays, tangents: jax.jvp(plain, arrays, tangents))
     return function
 
 
-def linear(function: Callable[[Array], Array], transpose: Callable[[Array], Array], x: Array, shape: tuple) -> Array:
-    """Return the linear `function(x)`, of this shape. Derivatives of every order run only it and its `transpose`."""
-    output = jax.typeof(x).update(shape=shape, weak_type=False, sharding=None)
-    mapped = _Map(lambda xs, _: [function(*xs)], lambda ys, _: [transpose(*ys)], _types([x]), (output,))
-    return _linear.bind(x, map=mapped)[0]
-
-
 @dataclass(frozen=True)
-class _Map:
-    """A linear map `push(arrays, fixed)` and its transpose `pull(arrays, fixed)`."""
+class _Derivative:
+    """The linear map `push(tangents, fixed)` and its transpose `pull(cotangents, fixed, wanted)`."""
 
     push: Callable[[Arrays, Arrays], Arrays]
-    pull: Callable[[Arrays, Arrays], Arrays]
-    inputs: tuple
+    pull: Callable[[Arrays, Arrays, tuple[bool, ...]], list[Array | None]]
+    tangents: int
     outputs: tuple
 
     def split(self, operands: Sequence[Any]) -> tuple[tuple, tuple]:
-        return tuple(operands[: len(self.inputs)]), tuple(operands[len(self.inputs) :])
+        return tuple(operands[: self.tangents]), tuple(operands[self.tangents :])
 
 
-def _types(arrays: Arrays) -> tuple:
-    return tuple(map(jax.typeof, arrays))
+def _push(*operands: Array, of: _Derivative) -> Arrays:
+    return of.push(*of.split(operands))
 
 
-def _run(*operands: Array, map: _Map) -> list[Array]:
-    return list(map.push(*map.split(operands)))
+def _transpose(cotangents: list[Any], *operands: Any, of: _Derivative) -> list[Array | None]:
+    tangents, fixed = of.split(operands)
+    wanted = tuple(map(ad.is_undefined_primal, tangents))
+    return of.pull(list(map(ad.instantiate_zeros, cotangents)), fixed, wanted) + [None] * len(fixed)
 
 
-def _transpose(cotangents: list[Any], *operands: Any, map: _Map) -> list[Array | None]:
-    inputs, fixed = map.split(operands)
-    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    if fixed:
-        pulled = map.pull(cotangents, fixed)
-    else:
-        pulled = _linear.bind(*cotangents, map=_Map(map.pull, map.push, map.outputs, map.inputs))
-    wanted = [y if ad.is_undefined_primal(x) else None for x, y in zip(inputs, pulled, strict=True)]
-    return wanted + [None] * len(fixed)
+def _jvp(operands: Arrays, tangents: Arrays, of: _Derivative) -> tuple[Arrays, Arrays]:
+    return jax.jvp(lambda *operands: _push(*operands, of=of), tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _jvp(operands: Arrays, tangents: Arrays, map: _Map) -> tuple[list[Array], list[Array]]:
-    tangents = tuple(ad.instantiate_zeros(tangent) for tangent in tangents)
-    if map.split(operands)[1]:
-        return jax.jvp(partial(_run, map=map), tuple(operands), tangents)
-    return _linear.bind(*operands, map=map), _linear.bind(*tangents, map=map)
-
-
-def _batch(operands: Arrays, axes: Sequence[int | None], map: _Map) -> tuple[list[Array], list[int]]:
+def _batch(operands: Arrays, axes: Sequence[int | None], of: _Derivative) -> tuple[Arrays, list[int]]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    pairs = list(zip(operands, axes, strict=True))
-    operands = [
-        x if axis is None and i >= len(map.inputs) else batching.bdim_at_front(x, axis, size)
-        for i, (x, axis) in enumerate(pairs)
-    ]
-    in_axes = 0, tuple(None if axis is None else 0 for axis in map.split(axes)[1])
-    types = (tuple(t.update(shape=(size, *t.shape), sharding=None) for t in side) for side in (map.inputs, map.outputs))
-    mapped = _Map(jax.vmap(map.push, in_axes), jax.vmap(map.pull, in_axes), *types)
-    return _linear.bind(*operands, map=mapped), [0] * len(map.outputs)
+    (tangents, fixed), (tangent_axes, fixed_axes) = of.split(operands), of.split(axes)
+    tangents = tuple(batching.bdim_at_front(x, axis, size) for x, axis in zip(tangents, tangent_axes, strict=True))
+
+    def pull(cotangents: Arrays, fixed: Arrays, wanted: tuple[bool, ...]) -> list[Array | None]:
+        return jax.vmap(lambda *arrays: of.pull(*arrays, wanted), (0, fixed_axes))(cotangents, fixed)
+
+    outputs = tuple(jax.core.ShapedArray((size, *output.shape), output.dtype) for output in of.outputs)
+    batched = _Derivative(jax.vmap(of.push, (0, fixed_axes)), pull, of.tangents, outputs)
+    return _derivative.bind(*tangents, *fixed, of=batched), [0] * len(outputs)
 
 
-_linear = Primitive("jaxnet_linear")
-_linear.multiple_results = True
-_linear.def_impl(_run)
-_linear.def_abstract_eval(lambda *_, map: map.outputs)
-mlir.register_lowering(_linear, mlir.lower_fun(_run, multiple_results=True))
-ad.primitive_transposes[_linear] = _transpose
-ad.primitive_jvps[_linear] = _jvp
-batching.primitive_batchers[_linear] = _batch
+_derivative = Primitive("jaxnet_derivative")
+_derivative.multiple_results = True
+_derivative.def_impl(_push)
+_derivative.def_abstract_eval(lambda *_, of: of.outputs)
+mlir.register_lowering(_derivative, mlir.lower_fun(_push, multiple_results=True))
+ad.primitive_transposes[_derivative] = _transpose
+ad.primitive_jvps[_derivative] = _jvp
+batching.primitive_batchers[_derivative] = _batch
 
 
-def stored(x: Array) -> Array:
-    """Return `x`, computed once into memory instead of again inside every loop that reads it.
+def stored(x: Array, zero: Array | int = 0) -> Array:
+    """Return `x`, computed once into memory, in row-major order, instead of again inside every loop that reads it.
 
     XLA fuses loops without regard for repeated work or for vector code, and on JAX 0.10 it drops
     `optimization_barrier` first. It cannot fuse through a scatter, and one that adds nothing, in place, is free.
+    It also waits for the integer `zero`.
     """
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
     # Two updates, as one would become a fusible slice; unequal, as XLA would spend a loop on filling them.
     places, nothing = np.int32([[1], [0]]), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
-    return lax.scatter_add(x, places, nothing, numbers, mode="drop")
+    return lax.scatter_add(x, places + zero, nothing, numbers, mode="drop")
 
 
 def widened(x: Array) -> Array:
@@ -155,9 +143,3 @@ def widened(x: Array) -> Array:
 def product(subscripts: str, a: Array, b: Array) -> Array:
     """An einsum that sums and answers in float32 or wider. CPUs' bfloat16 kernels run only in this form."""
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
-
-
-def runs_of(count: int, most: int) -> int:
-    """Return the longest length up to `most` that divides `count`; all of `count` if none is near, or it is symbolic."""
-    lengths = range(most, most // 4, -1) if isinstance(count, int) else ()
-    return next((length for length in lengths if count % length == 0), count)

@@ -1,15 +1,17 @@
-"""A scan over time that keeps two CPU cores busy, each with half of the batch.
+"""Two loops that run at the same time, one on each of two CPU cores.
 
-A recurrent step is too short for XLA to share among threads, so a plain scan leaves all cores but one idle. XLA does
-run two independent loops at once, on two conditions that this module arranges. If a release of XLA changes them, the
+A loop of short steps leaves all cores but one idle, because XLA shares only long operations among threads. It does run
+two independent loops at once, on two conditions that this module arranges. If a release of XLA changes them, the
 loops run one after the other and give the same result.
 
 1. The loops share no memory. XLA reuses the memory of dead values, so each loop carries all that it computes, and
-   all of that stays alive until both have ended.
+   all of that is read once both have ended.
 2. Ten operations are ready at the same moment. Only then does XLA hand the later half of them to another thread.
 """
 
+import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,66 +19,148 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import differentiated_as
+from jaxnet.ops.forms import stored
 
-Step = Callable[[Any, Any, Any], tuple[Any, Any]]
-LEAST_ROWS, LEAST_STEPS = 16, 8
+Keep = Callable[[Array], Array]
+Body = Callable[[Array, Any, Keep], Any]
+Lane = tuple[Body, Callable[[], Any]]
 
 
-def scan_rows(step: Step, weights: Any, carry: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, Any]:
-    """Scan `step(weights, carry, x) -> (carry, y)` over axis 1 of `xs`. Rows, on axis 0, must not interact.
+def cores() -> int:
+    """The number of cores that one program has to itself."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(os.environ.get("CORES", allowed)) if jax.device_count() == 1 else 1
 
-    `step` should return in its carry every array that it computes.
+
+def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool = False, lanes: bool) -> tuple[Any, Any]:
+    """`lax.scan` of `step(shared, carry, x, keep)`. With `lanes`, each of two loops takes half of the rows.
+
+    `carry` has shape (rows, ...) and `xs` (steps, rows, ...). `step` must pass through `keep` every array that it
+    computes and does not carry.
     """
+    steps, rows = jax.tree.leaves(xs)[0].shape[:2]
 
-    def plain(weights: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        carry, ys = lax.scan(lambda carry, x: step(weights, carry, x), carry, _swapped(xs), reverse=reverse)
-        return carry, _swapped(ys)
+    def plain(shared: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+        return lax.scan(partial(step, shared, keep=stored), carry, xs, reverse=reverse)
 
-    def in_lanes(weights: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        yes = lax.optimization_barrier(np.int32(1))
+    def lane(shared: Any, carry: Any, xs: Any, part: slice) -> Lane:
+        def body(done: Array, state: tuple, keep: Keep) -> tuple:
+            time = steps - 1 - done if reverse else done
+            carry, y = step(shared, state[0], jax.tree.map(lambda x: x[part], _read(xs, time)), keep)
+            return carry, _write(state[1], y, time)
 
-        def both() -> tuple[list, list]:
-            ready = [_apart(lambda i=i: yes + i, yes) for i in range(10)]
-            starts = [sum(ready[:5]) // 100, sum(ready[5:]) // 100]  # zero, but only once five have run
-            halves = [(0, rows // 2), (rows // 2, rows)]
-            return [_lane(step, weights, carry, xs, reverse, *lane) for lane in zip(halves, starts, strict=True)], ready
+        def start() -> tuple:
+            first = jax.tree.map(lambda leaf: leaf[part], carry)
+            _, y = jax.eval_shape(partial(step, keep=stored), shared, first, jax.tree.map(lambda x: x[0, part], xs))
+            return first, jax.tree.map(lambda y: jnp.zeros((steps, *y.shape), y.dtype), y)
 
-        lanes, _ = lax.optimization_barrier(_apart(both, yes))
-        return jax.tree.map(lambda *halves: jnp.concatenate(halves), *(lane[2:] for lane in lanes))
+        return body, start
 
-    rows, steps = jax.tree.leaves(xs)[0].shape[:2]
-    worthwhile = isinstance(rows, int) and isinstance(steps, int) and rows >= LEAST_ROWS and steps >= LEAST_STEPS
-    return (differentiated_as(plain, in_lanes) if worthwhile else plain)(weights, carry, xs)
+    def fast(*arrays: Any) -> tuple[Any, Any]:
+        carries, ys = zip(*_side_by_side(steps, lane(*arrays, slice(rows // 2)), lane(*arrays, slice(rows // 2, rows))), strict=True)
+        return jax.tree.map(partial(_joined, 0), *carries), jax.tree.map(partial(_joined, 1), *ys)
 
-
-def _swapped(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
-
-
-def _apart(function: Callable[[], Any], yes: Array) -> Any:
-    """Run `function` as one operation, which XLA cannot merge with its neighbours."""
-    function = jax.jit(function)
-    return lax.switch(yes, [lambda: jax.tree.map(jnp.zeros_like, function.eval_shape()), function])
+    return (_unless_mapped(fast, plain) if lanes else plain)(shared, carry, xs)
 
 
-def _lane(step: Step, weights: Any, carry: Any, xs: Any, reverse: bool, rows: tuple[int, int], zero: Array) -> tuple:
-    (first, last), steps = rows, jax.tree.leaves(xs)[0].shape[1]
+def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_rows: int) -> tuple[Any, Any]:
+    """Apply `function(shared, run, keep) -> (ys, sums)` to runs of the rows of `xs`. Join the ys and add the sums.
 
-    def read(time: Array) -> Any:
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, time, 1, False, **unsigned)[first:last], xs)
+    A run's largest array, of `row_bytes` per row, is to fit a core's own cache; with more than two cores, or one, the
+    cache that they share. A run has `least_rows` if the batch does. Rows of zeros must add nothing to the sums.
+    """
+    rows, lanes = jax.tree.leaves(xs)[0].shape[0], 2 if cores() == 2 else 1
+    most = max(least_rows, (int(os.environ.get("OWN", 256)) << 10 if lanes == 2 else 16 << 20) // row_bytes, 1)
+    if not isinstance(rows, int) or rows <= most or jax.device_count() > 1:
+        return function(shared, xs, stored)
+    steps = -(-rows // (most * lanes))
+    steps = next((even for even in range(steps, 2 * steps) if rows % (even * lanes) == 0), steps)
+    length = -(-rows // (steps * lanes))
+    run_function = jax.jit(partial(function, keep=stored))
 
-    def body(state: tuple) -> tuple:
-        _, done, carry, ys = state
-        time = steps - 1 - done if reverse else done
-        carry, y = step(weights, carry, read(time))
-        ys = jax.tree.map(lambda ys, y: lax.dynamic_update_index_in_dim(ys, y, time, 1, **unsigned), ys, y)
-        # Counting waits for the writes, or XLA would give them a copy of the count, in shared memory.
-        done += 1 + lax.optimization_barrier(np.int32(0)) * sum(jnp.isnan(y[0, 0].ravel()[0]) for y in jax.tree.leaves(ys)).astype(done.dtype)
-        return done < steps, done, carry, ys
+    def lane(shared: Any, runs: Any, first: int, count: int) -> Lane:
+        def body(step: Array, state: tuple, keep: Keep) -> tuple:
+            ys, sums = function(shared, _read(runs, first + step), keep)
+            return _write(state[0], ys, step), jax.tree.map(jnp.add, state[1], sums)
 
-    unsigned = {"allow_negative_indices": False}
-    carry = jax.tree.map(lambda leaf: leaf[first:last] + zero.astype(leaf.dtype), carry)
-    _, shapes = jax.eval_shape(lambda: step(weights, carry, read(zero)))
-    ys = jax.tree.map(lambda y: jnp.full((len(y), steps, *y.shape[1:]), zero, y.dtype), shapes)
-    return lax.while_loop(lambda state: state[0], body, (zero < steps, zero, carry, ys))
+        def start() -> tuple:
+            ys, sums = run_function.eval_shape(shared, _read(runs, 0))
+            return jax.tree.map(lambda y: jnp.zeros((count, *y.shape), y.dtype), ys), jax.tree.map(jnp.zeros_like, sums)
+
+        return body, start
+
+    def plain(shared: Any, runs: Any) -> tuple[Any, Any]:
+        body, start = lane(shared, runs, 0, lanes * steps)
+        return lax.fori_loop(0, lanes * steps, partial(body, keep=stored), start())
+
+    def fast(shared: Any, runs: Any) -> tuple[Any, Any]:
+        ys, sums = zip(*_side_by_side(steps, lane(shared, runs, 0, steps), lane(shared, runs, steps, steps)), strict=True)
+        return jax.tree.map(partial(_joined, 0), *ys), jax.tree.map(jnp.add, *sums)
+
+    def cut(x: Array) -> Array:
+        x = jnp.pad(x, [(0, lanes * steps * length - rows)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(lanes * steps, length, *x.shape[1:])
+
+    ys, sums = (_unless_mapped(fast, plain) if lanes == 2 else plain)(shared, jax.tree.map(cut, xs))
+    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:rows], ys), sums
+
+
+def _read(tree: Any, index: Array | int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
+
+
+def _write(tree: Any, values: Any, index: Array) -> Any:
+    return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False), tree, values)
+
+
+def _joined(axis: int, *halves: Array) -> Array:
+    return stored(jnp.concatenate(halves, axis))
+
+
+def _unless_mapped(fast: Callable, plain: Callable) -> Callable:
+    """Return `fast`, but `plain` under `vmap`, where a `while_loop` would copy its whole state at every step."""
+    function = jax.custom_batching.custom_vmap(fast)
+
+    @function.def_vmap
+    def _(size: int, batched: list, *arrays: Any) -> tuple[Any, Any]:
+        results = jax.vmap(plain, tuple(jax.tree.map(lambda mapped: 0 if mapped else None, batched)))(*arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return function
+
+
+def _side_by_side(steps: int, *lanes: Lane) -> list[Any]:
+    """For each of two lanes `(body, start)`, run `state = body(step, state, keep)` from `start()`. Return both states.
+
+    `body` must pass through `keep` every array that it computes, but for dynamic updates of its state.
+    """
+    one = lax.optimization_barrier(np.int32(1))  # which XLA cannot see through
+
+    def after(tree: Any) -> Array:
+        """Return a zero that needs every array of the tree."""
+        return (one - 1) * sum(leaf[(0,) * leaf.ndim].astype(np.int32) for leaf in jax.tree.leaves(tree))
+
+    def apart(function: Callable[[], Any]) -> Any:
+        function = jax.jit(function)
+        return lax.switch(one, [lambda: jax.tree.map(jnp.zeros_like, function.eval_shape()), function])
+
+    def run(body: Body, start: Callable[[], Any], zero: Array) -> tuple:
+        @jax.jit
+        def advance(step: Array, state: Any) -> tuple:
+            kept = []
+            state = body(step, state, lambda x: kept.append(stored(x)) or kept[-1])
+            step += 1 + after((state, kept))  # any earlier, and XLA would copy the old count into shared memory
+            return step < steps, step, state, kept
+
+        state = start()
+        spare = jax.tree.map(jnp.zeros_like, advance.eval_shape(zero, state)[-1])
+        state, spare = jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), (state, spare))
+        return lax.while_loop(lambda loop: loop[0], lambda loop: advance(*loop[1:3]), (zero < steps, zero, state, spare))
+
+    def both() -> tuple[list[Any], Array]:
+        ready = [[apart(lambda i=i: one + i) for i in range(first, first + 5)] for first in (0, 5)]
+        loops = [run(*lane, after(five)) for lane, five in zip(lanes, ready, strict=True)]
+        return [loop[2] for loop in loops], after((loops, ready))
+
+    states, zero = apart(both)
+    return jax.tree.map(lambda leaf: stored(leaf, zero), states)

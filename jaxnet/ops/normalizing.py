@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import differentiated_as, on_cpu, stored, widened, with_backward
+from jaxnet.ops.forms import stored, widened, with_cpu_form
 
 
 def moments(x: Array, axes: int | Sequence[int]) -> tuple[Array, Array]:
@@ -36,13 +36,13 @@ def batch_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[Arr
         factor = stored(inverse * scale)
         return ((x - mean) * factor + bias, mean, variance), (x, mean, inverse, factor)
 
-    def backward(saved: tuple, cotangents: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (x, mean, inverse, factor), (dy, _, _) = saved, cotangents
+    def backward(saved: tuple, cotangents: tuple[Array, Array, Array], _: tuple) -> tuple[Array, Array, Array]:
+        (x, mean, inverse, factor), dy = saved, cotangents[0]
         dbias, along = _channel_sums(lambda x, dy: (dy, dy * (x - mean)), x, dy)
         offset, slope = stored(dbias / count), stored(along * inverse * inverse / count)
         return (dy - offset - (x - mean) * slope) * factor, along * inverse, dbias
 
-    y, *statistics = on_cpu(with_backward(forward, backward), plain, *map(widened, (x, scale, bias)))
+    y, *statistics = with_cpu_form(plain, forward, backward, *map(widened, (x, scale, bias)))
     return y.astype(x.dtype), *lax.stop_gradient(statistics)
 
 
@@ -73,11 +73,11 @@ def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
         inverse = stored(lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon))
         return stored(centred * inverse * scale + bias), (centred, inverse, scale)
 
-    def backward(saved: tuple, dy: Array) -> tuple[Array, Array, Array]:
+    def backward(saved: tuple, dy: Array, _: tuple) -> tuple[Array, Array, Array]:
         centred, inverse, scale = saved
         dbias, dscale = _channel_sums(lambda dy, centred, inverse: (dy, dy * centred * inverse), dy, centred, inverse)
         scaled = stored(dy * scale)
         slope = (scaled * centred).mean(-1, keepdims=True) * inverse * inverse
         return stored((scaled - scaled.mean(-1, keepdims=True) - centred * slope) * inverse), dscale, dbias
 
-    return on_cpu(with_backward(forward, backward), plain, *map(widened, (x, scale, bias))).astype(x.dtype)
+    return with_cpu_form(plain, forward, backward, *map(widened, (x, scale, bias))).astype(x.dtype)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import on_cpu, stored, widened, with_backward
-from jaxnet.ops.windows import Axes, Padding, Sizes, fold, padded, sliding, taps
+from jaxnet.ops.forms import Backward, Forward, stored, widened, with_cpu_form
+from jaxnet.ops.windows import Axes, Padding, Sizes, padded, sliding, spread, taps
 
 MOST_TAPS = 64  # the CPU forms write out one term per tap
 
@@ -29,19 +29,13 @@ def avg_pool(x: Array, window: Sizes, stride: Sizes, padding: Padding) -> Array:
     return _avg_pool(x, sliding(x.shape[1:-1], window, stride, padding))
 
 
-def _pool(x: Array, axes: Axes, fast: Callable[[Array], Array], operation: Callable, identity: float) -> Array:
+def _pool(x: Array, axes: Axes, forward: Forward, backward: Backward, operation: Callable, identity: float) -> Array:
     def native(x: Array) -> Array:
         window, stride, pairs = zip(*((a.taps, a.stride, (a.before, a.after)) for a in axes), strict=True)
         return lax.reduce_window(x, identity, operation, (1, *window, 1), (1, *stride, 1), ((0, 0), *pairs, (0, 0)))
 
     suitable = math.prod(axis.taps for axis in axes) <= MOST_TAPS and all(axis.count for axis in axes)
-    return on_cpu(fast, native, x) if suitable else native(x)
-
-
-def _per_tap(x: Array, axes: Axes) -> Array:
-    """(N, *counts, C) to (N, *counts, *taps, C)."""
-    shape = (*x.shape[:-1], *(axis.taps for axis in axes), x.shape[-1])
-    return jnp.repeat(x[..., None, :], math.prod(axis.taps for axis in axes), -2).reshape(shape)
+    return with_cpu_form(native, forward, backward, x) if suitable else native(x)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -54,12 +48,10 @@ def _max_pool(x: Array, axes: Axes) -> Array:
             best, winner = lax.select(wins, other, best), jnp.where(wins, place, winner)
         return stored(best), stored(winner)
 
-    def backward(winner: Array, dy: Array) -> tuple[Array]:
-        window = [axis.taps for axis in axes]
-        places = jnp.arange(math.prod(window), dtype=jnp.int8).reshape(*window, 1)
-        return (fold(jnp.where(_per_tap(winner, axes) == places, _per_tap(stored(dy), axes), 0), axes),)
+    def backward(winner: Array, dy: Array, _: tuple) -> tuple[Array]:
+        return (spread(stored(dy), axes, winner),)
 
-    return _pool(x, axes, with_backward(forward, backward), lax.max, -np.inf)
+    return _pool(x, axes, forward, backward, lax.max, -np.inf)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -69,7 +61,7 @@ def _avg_pool(x: Array, axes: Axes) -> Array:
         return stored(sum(others, first)), ()
 
     total = _pool(
-        widened(x), axes, with_backward(forward, lambda _, dy: (fold(_per_tap(dy, axes), axes),)), lax.add, 0.0
+        widened(x), axes, forward, lambda _, dy, __: (spread(dy, axes),), lax.add, 0.0
     )
     counts = np.ones(())
     for axis in axes:

@@ -1,14 +1,15 @@
 """Sliding windows over arrays of shape (N, *space, C): their geometry, cutting them out and adding them back."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import linear, stored
+from jaxnet.ops.forms import stored
 
 Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
@@ -89,41 +90,54 @@ def taps(x: Array, axes: Axes) -> Iterator[Array]:
 
 
 def unfold(x: Array, axes: Axes) -> Array:
-    """Cut `x`, padded with zeros, into windows of shape (N, *counts, *taps, C)."""
-    shape = (x.shape[0], *(axis.count for axis in axes), *(axis.taps for axis in axes), x.shape[-1])
-    return linear(partial(_unfold, axes=axes), partial(_fold, axes=axes), x, shape)
-
-
-def fold(windows: Array, axes: Axes) -> Array:
-    """Add each element of `windows` to the place it came from: the transpose of `unfold`."""
-    shape = (windows.shape[0], *(axis.size for axis in axes), windows.shape[-1])
-    return linear(partial(_fold, axes=axes), partial(_unfold, axes=axes), windows, shape)
-
-
-def _unfold(x: Array, axes: Axes) -> Array:
-    rank, x = len(axes), stored(padded(x, axes))
+    """Cut the padded `x` into windows, of shape (N, *counts, *taps, C)."""
+    rank = len(axes)
     corners = np.stack(np.meshgrid(*(np.arange(a.count, dtype=np.int32) * a.stride for a in axes), indexing="ij"), -1)
     numbers = lax.GatherDimensionNumbers((0, *range(rank + 1, 2 * rank + 2)), (), tuple(range(1, rank + 1)))
     sizes = (x.shape[0], *(axis.span for axis in axes), x.shape[-1])
     spans = lax.gather(x, corners, numbers, sizes, mode="promise_in_bounds")
-    return stored(
-        lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*(a.dilation for a in axes), 1))
-    )
+    return lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*(a.dilation for a in axes), 1))
 
 
-def _fold(windows: Array, axes: Axes) -> Array:
-    # XLA's scatter and its padding between elements are slow on a CPU. Here each block of `stride` elements instead
-    # reads from the few windows that overlap it.
-    rank, (rows, *_, channels) = len(axes), windows.shape
+def fold(windows: Array, axes: Axes, keep: Callable[[Array], Array]) -> Array:
+    """Add each element of `windows` to the place it came from: the transpose of `padded` and then `unfold`."""
+    rank = len(axes)
     gaps = [(0, 0, 0)] * (rank + 1) + [(0, 0, axis.dilation - 1) for axis in axes] + [(0, 0, 0)]
     windows = lax.pad(windows, np.zeros((), windows.dtype), gaps)
     windows = windows.transpose(0, *(i + j for i in range(1, rank + 1) for j in (0, rank)), -1)
+
+    def term(shifts: dict[int, tuple[int, int]], starts: Sizes) -> Array:
+        return excerpt(windows, shifts | {2 * i + 2: (starts[i], axis.stride) for i, axis in enumerate(axes)})
+
+    return _add_overlaps(term, axes, keep)
+
+
+def spread(y: Array, axes: Axes, winners: Array | None = None) -> Array:
+    """Add each element of `y`, of shape (N, *counts, C), to all of its window, or to the place `winners` names."""
+    new_axes = range(2, 2 * len(axes) + 1, 2)
+    window = tuple(axis.taps for axis in axes)
+
+    def term(shifts: dict[int, tuple[int, int]], starts: Sizes) -> Array:
+        offsets = np.ix_(*(np.arange(start, start + axis.stride) for start, axis in zip(starts, axes, strict=True)))
+        inside = reduce(np.logical_and, [(at >= 0) & (at < taps) for at, taps in zip(offsets, window, strict=True)])
+        places = np.where(inside, np.ravel_multi_index(offsets, window, mode="clip"), -1).astype(np.int8)
+        places = np.expand_dims(places, (*range(0, 2 * len(axes) + 1, 2),))
+        chosen = places >= 0 if winners is None else places == excerpt(jnp.expand_dims(winners, new_axes), shifts)
+        return excerpt(jnp.expand_dims(y, new_axes), shifts) * chosen.astype(y.dtype)  # a select becomes a branch
+
+    return _add_overlaps(term, axes, stored)
+
+
+def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes, keep: Callable) -> Array:
+    """Sum terms of shape (N, blocks, stride, blocks, stride, ..., C), one for each way a window overlaps a block.
+
+    Each block reads from its few windows, because XLA's scatter and its padding between elements are slow on a CPU.
+    """
     terms = []
     for overlap in itertools.product(*(axis.overlaps() for axis in axes)):
-        ranges, touched = {}, True
-        for i, (axis, (shift, start)) in enumerate(zip(axes, overlap, strict=True)):
-            ranges |= {2 * i + 1: (shift, axis.blocks), 2 * i + 2: (start, axis.stride)}
-            touched &= -start % axis.dilation < axis.stride
-        terms += [excerpt(windows, ranges)] if touched else []
-    blocks = stored(sum(terms[1:], terms[0])).reshape(rows, *(axis.blocks * axis.stride for axis in axes), channels)
+        shifts, starts = zip(*overlap, strict=True)
+        if all(-start % axis.dilation < axis.stride for start, axis in zip(starts, axes, strict=True)):
+            terms.append(term({2 * i + 1: (shifts[i], axis.blocks) for i, axis in enumerate(axes)}, starts))
+    blocks = keep(sum(terms[1:], terms[0]))
+    blocks = blocks.reshape(blocks.shape[0], *(axis.blocks * axis.stride for axis in axes), blocks.shape[-1])
     return excerpt(blocks, {i: (0, axis.size) for i, axis in enumerate(axes, 1)})

@@ -1,0 +1,45 @@
+"""Convolution as a matrix product over patches, for any rank, stride, dilation and group count."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnet.ops.lanes import Keep
+from jaxnet.ops.windows import Axes, fold, padded, unfold
+
+
+class Patches:
+    def __init__(self, axes: Axes, groups: int) -> None:
+        self.axes, self.groups = axes, groups
+        self.counts, self.window = tuple(axis.count for axis in axes), tuple(axis.taps for axis in axes)
+        self.rows = math.prod(self.counts)
+
+    def width(self, kernel: Array) -> int:
+        return max(self.groups * math.prod(kernel.shape[:-1]), kernel.shape[-1])
+
+    def weights(self, kernel: Array) -> Array:
+        return self._by_group(kernel).reshape(self.groups, -1, kernel.shape[-1] // self.groups)
+
+    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
+        return self._merged(keep(self._patches(x, keep) @ weights), x.shape[0], *self.counts)
+
+    def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+        images, dx = dy.shape[0], None
+        dy = keep(self._by_group(dy)).reshape(self.groups, -1, weights.shape[-1])
+        if of_input:
+            dpatches = keep(jnp.einsum("gpo,gio->gpi", dy, weights))
+            dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, keep)
+        return dx, None if x is None else keep(jnp.einsum("gpi,gpo->gio", self._patches(x, keep), dy))
+
+    def _patches(self, x: Array, keep: Keep) -> Array:
+        patches = keep(self._by_group(unfold(keep(padded(x, self.axes)), self.axes)))
+        return patches.reshape(self.groups, x.shape[0] * self.rows, -1)
+
+    def _by_group(self, x: Array) -> Array:
+        """(..., C) to (groups, ..., C / groups)."""
+        return x if self.groups == 1 else jnp.moveaxis(x.reshape(*x.shape[:-1], self.groups, -1), -2, 0)
+
+    def _merged(self, x: Array, *leading: int) -> Array:
+        """(groups, ...) to (*leading, C)."""
+        return jnp.moveaxis(x.reshape(self.groups, *leading, -1), 0, -2).reshape(*leading, -1)
