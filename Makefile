@@ -1,8 +1,8 @@
 # Each target builds the environment it needs, and builds it again when pyproject.toml changes.
-PYTHON ?= python3
-VENV ?= .venv
-DATA ?= digits
-ARGS ?=
+PYTHON = python3
+VENV = .venv
+DATA = digits
+ARGS =
 
 # cuda12, cuda13, tpu or cpu. nvidia-smi prints the newest CUDA that the driver can run.
 ifndef ACCELERATOR
@@ -76,11 +76,12 @@ gpu-check: ## Test and time on the GPU at hand, with the Python that is already 
 clean: ## Remove the environments and what was built; runs/ stays
 	rm -rf $(VENV) $(PEERS) $(ORACLES) site .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
 
-%/bin/python:
+%/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxnet needs Python 3.11 or newer. Set PYTHON=.")'
 	$(PYTHON) -m venv $*
+	@touch $@
 
-$(RUNTIME): pyproject.toml | $(BIN)/python
+$(RUNTIME): pyproject.toml | $(VENV)/.created
 	$(BIN)/python -m pip install -q -e '.[$(EXTRAS)]'
 	@touch $@
 
@@ -88,13 +89,13 @@ $(TOOLS): pyproject.toml $(RUNTIME)
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	@touch $@
 
-$(PEERS)/.installed: pyproject.toml experiments/benchmarks/requirements.txt | $(PEERS)/bin/python
+$(PEERS)/.installed: pyproject.toml experiments/benchmarks/requirements.txt | $(PEERS)/.created
 	$(PEERS)/bin/python -m pip install -q -e '.[$(EXTRAS)]' -r experiments/benchmarks/requirements.txt datasets pytest
 	@touch $@
 
 # timm needs torchvision, which pins a PyTorch of its own.
-$(ORACLES)/.installed: pyproject.toml | $(ORACLES)/bin/python
+$(ORACLES)/.installed: pyproject.toml | $(ORACLES)/.created
 	$(ORACLES)/bin/python -m pip install -q -e '.[all]' timm transformers pytest
 	@touch $@
 
-.PRECIOUS: %/bin/python
+.PRECIOUS: %/.created

@@ -33,13 +33,17 @@ def preprocess(images: AnyArray) -> AnyArray:
 
 def narrow(tree: PyTree) -> PyTree:
     """Make each leaf an array of a dtype that JAX has. A value that would not survive is an error naming its leaf."""
-    if all(type(leaf) is np.ndarray and leaf.dtype in _ALWAYS_FINE for leaf in jax.tree.leaves(tree)):
+    if all(map(_is_fine, jax.tree.leaves(tree))):
         return tree  # Streams come here for every batch, and naming the leaves costs more than the check.
     return map_named(_narrow_leaf, tree)
 
 
+def _is_fine(leaf: Any) -> bool:
+    return leaf.dtype in _ALWAYS_FINE if type(leaf) is np.ndarray else isinstance(leaf, jax.Array)
+
+
 def _narrow_leaf(name: str, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
+    if _is_fine(leaf):
         return leaf
     array = _numbers(name, leaf)
     return _cast(name, array, jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxnet.targets import PerExample, are_probabilities, as_floats, class_labels, class_logits, paired, paired_binary
+from jaxnet.targets import (
+    PerExample,
+    are_probabilities,
+    as_floats,
+    class_labels,
+    class_logits,
+    class_probabilities,
+    paired,
+    paired_binary,
+)
 
 __all__ = ["absolute_error", "binary_cross_entropy", "cross_entropy", "huber", "squared_error"]
 
@@ -41,7 +50,7 @@ def cross_entropy(
     if are_probabilities(logits, targets):
         if ignore is not None:
             raise ValueError("ignore names an integer label, but these targets are probabilities.")
-        probabilities = as_floats(targets)
+        probabilities = class_probabilities("cross_entropy", targets)
         values = _smoothed(optax.losses.safe_softmax_cross_entropy(logits, probabilities), logits, smoothing)
         return values if per_class is None else (values, (probabilities * per_class).sum(-1))
 

@@ -11,7 +11,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxnet.errors import positive_int
-from jaxnet.targets import Labels, PerExample, are_probabilities, class_labels, class_logits, paired_binary
+from jaxnet.targets import (
+    Labels,
+    PerExample,
+    are_probabilities,
+    class_labels,
+    class_logits,
+    class_probabilities,
+    paired_binary,
+)
 
 __all__ = ["accuracy", "binary_accuracy", "top_k", "whole"]
 
@@ -43,7 +51,8 @@ def top_k(k: int, *, ignore: int | None = None) -> Callable[[ArrayLike, ArrayLik
 def _classified(name: str, logits: ArrayLike, targets: ArrayLike, ignore: int | None) -> tuple[jax.Array, Labels]:
     logits = class_logits(name, logits, "binary_accuracy")
     if are_probabilities(logits, targets):
-        targets = jnp.argmax(jnp.asarray(targets), -1)
+        probabilities = class_probabilities(name, targets)
+        targets = jnp.where(jnp.isnan(probabilities[..., 0]), logits.shape[-1], probabilities.argmax(-1))
     return logits, class_labels(name, logits, targets, ignore)
 
 

@@ -22,6 +22,7 @@ class Labels(NamedTuple):
     def result(self, values: jax.Array, weights: jax.Array | None = None) -> PerExample:
         """Give unknown labels NaN, and ignored ones no weight."""
         values = jnp.where(self.unknown, jnp.nan, values)
+        weights = None if weights is None else jnp.where(self.unknown, 1, weights)  # No weight would hide the NaN.
         if self.ignored is None:
             return values if weights is None else (values, weights)
         weights = jnp.ones_like(values) if weights is None else weights
@@ -47,7 +48,19 @@ def class_logits(name: str, logits: Any, for_one_logit: str) -> jax.Array:
 
 def are_probabilities(logits: jax.Array, targets: Any) -> bool:
     """Tell whether targets hold a value for each class, as soft and one-hot targets do."""
-    return logits.ndim > 1 and np.shape(targets) == logits.shape
+    return np.shape(targets) == logits.shape and (logits.ndim > 1 or _as_array(targets).dtype.kind not in "iub")
+
+
+def class_probabilities(name: str, targets: Any) -> jax.Array:
+    """Check that each example's targets are a distribution. Any others are an error, or under `jit` become NaN."""
+    probabilities = as_floats(targets)
+    wrong = (probabilities < 0).any(-1) | (jnp.abs(probabilities.sum(-1) - 1) > 0.02)
+    if not isinstance(wrong, jax.core.Tracer) and wrong.any():
+        raise OutOfRange(
+            f"{name} takes targets of the outputs' shape, {probabilities.shape}, for probabilities, but these are "
+            "negative or do not sum to 1. For one logit per target, use the binary form."
+        )
+    return jnp.where(wrong[..., None], jnp.nan, probabilities)
 
 
 def class_labels(name: str, logits: jax.Array, labels: Any, ignore: int | None) -> Labels:

@@ -116,6 +116,14 @@ def test_regression_targets_neither_wrap_nor_truncate():
     assert losses.squared_error(jnp.zeros(1, jnp.bfloat16), np.array([257.0])) == 257**2
 
 
+@pytest.mark.parametrize("fn", ON_LABELS)
+def test_targets_of_the_logits_shape_must_be_probabilities(fn):
+    logits, targets = np.zeros((3, 3)), np.array([[0, 0.5, 0.5], [0, 7, 2], [-1, 1, 1]])
+    with pytest.raises(OutOfRange, match="do not sum to 1"):
+        fn(logits, targets)
+    assert np.isnan(jax.jit(jax.vmap(fn))(logits, targets)).tolist() == [False, True, True]
+
+
 def test_equal_logits_earn_no_free_top_k():
     assert metrics.top_k(2)(np.zeros((3, 3)), np.arange(3)).tolist() == [1, 1, 0]
 

@@ -202,6 +202,10 @@ class Dataset:
         source = self._stage.source
         return source if source is not None and source.traceable and len(self._stage.shape) == 1 else None
 
+    def stored_arrays(self) -> list[Nest]:
+        """Return the arrays that the pipeline starts from, uncopied."""
+        return [stage.source.arrays for stage in self._stage.upstream() if isinstance(stage, Rows)]
+
     def row_blocks(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:
         """Yield the rows of `source` behind a pass, from batch `start` on, as `(batches, batch_size)` arrays."""
         if self.source is None:

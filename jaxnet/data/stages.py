@@ -66,7 +66,13 @@ class Stage:
 
     def count(self, kind: type["Stage"]) -> int:
         """Count the stages of one kind in the pipeline that ends here."""
-        return isinstance(self, kind) + sum(parent.count(kind) for parent in self.parents)
+        return sum(isinstance(stage, kind) for stage in self.upstream())
+
+    def upstream(self) -> Iterator["Stage"]:
+        """Yield this stage and all before it."""
+        yield self
+        for parent in self.parents:
+            yield from parent.upstream()
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """What a batch is: a pytree of arrays, most of which have one row per example."""
 
-from statistics import mode
+from statistics import multimode
 from typing import Any
 
 import jax
@@ -24,9 +24,13 @@ def _is_list_of_numbers(node: Any) -> bool:
     return type(node) is list and bool(node) and (isinstance(node[0], int | float) or _is_list_of_numbers(node[0]))
 
 
+def candidate_rows(batch: PyTree) -> tuple[int, ...]:
+    """Return the first size that most of a batch's arrays share, or on a tie, each such size."""
+    return tuple(multimode([leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.ndim] or [1]))
+
+
 def batch_rows(batch: PyTree) -> int:
-    """Count a batch's examples: the first size that most of its arrays share."""
-    return mode([leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.ndim] or [1])
+    return candidate_rows(batch)[0]
 
 
 def has_rows(leaf: Any, rows: int) -> bool:

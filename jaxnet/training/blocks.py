@@ -102,7 +102,12 @@ class BlockRunner:
         return state, by_name(metrics)
 
     def _build(self, state: PyTree, block: Block) -> _Program:
-        traced = trace(self._step, state, block.batch)
+        if jax.config.values["jax_disable_jit"]:
+            raise ValueError(
+                "This runs compiled. To debug under disable_jit, call the step from jn.make_step yourself."
+            )
+        with jax.sharding.use_abstract_mesh(self._placement.abstract_mesh):
+            traced = trace(self._step, state, block.batch)
         _check_outputs(state, traced.outputs)
         logged = jax.tree.leaves(traced.outputs[1])
         looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(traced.closed)

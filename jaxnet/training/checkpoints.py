@@ -18,7 +18,7 @@ from jaxnet.training.averages import Totals
 from jaxnet.training.batches import shapes_of
 from jaxnet.training.history import Report
 from jaxnet.training.hosts import largest_on_any_host, on_every_host
-from jaxnet.training.identity import difference
+from jaxnet.training.identity import Identity
 from jaxnet.training.placement import Placement, move
 from jaxnet.training.run import Run
 from jaxnet.tree import PyTree
@@ -71,8 +71,9 @@ def _files(folder: Path, kind: str) -> dict[int, Path]:
 class CheckpointFolder:
     """A folder that this run holds. With many hosts, all read it and the first writes."""
 
-    def __init__(self, settings: Checkpoints, identity: dict[str, Any], placement: Placement) -> None:
+    def __init__(self, settings: Checkpoints, identity: Identity, placement: Placement) -> None:
         self.settings, self._identity, self._placement = settings, identity, placement
+        self._record = identity.record  # Taken now, while the data stands at its start.
         self._folder = Path(settings.folder)
         self._writes = not placement.many_hosts or jax.process_index() == 0
         self._began = self._saved_at = time.perf_counter()
@@ -92,9 +93,9 @@ class CheckpointFolder:
                 storage.remove_unfinished(self._folder)
             yield
 
-    def resume(self, start: Run) -> tuple[Run, list[Report]]:
+    def resume(self, start: Run, *, with_best: bool) -> tuple[Run, list[Report]]:
         """Return the newest whole checkpoint with its reports, or `start` if there is none."""
-        run, reports = self._newest_whole(start)
+        run, reports = self._newest_whole(start, with_best)
         if self._placement.many_hosts:
             newest, oldest = largest_on_any_host(run.step, -run.step)
             if newest != -oldest:
@@ -107,11 +108,11 @@ class CheckpointFolder:
         self._saved = run
         return run, reports
 
-    def _newest_whole(self, start: Run) -> tuple[Run, list[Report]]:
+    def _newest_whole(self, start: Run, with_best: bool) -> tuple[Run, list[Report]]:
         damage: list[Exception] = []
         for path in reversed(_files(self._folder, "step").values()):
             try:
-                found = self._read(path, start)
+                found = self._read(path, start, with_best)
             except (storage.DamagedFile, FileNotFoundError) as error:
                 damage.append(error)
                 continue
@@ -128,17 +129,17 @@ class CheckpointFolder:
             raise ValueError(f"{path} was not written by a training run. Use another folder.")
         if saved["run_format"] > _FORMAT:
             raise ValueError(f"{path} is in run format {saved['run_format']}, from a newer jaxnet. Upgrade jaxnet.")
-        if differing := difference(saved["identity"], self._identity):
+        if differing := self._identity.difference(saved["identity"]):
             raise ValueError(
                 f"{self._folder} holds a different run: its {differing} is not this one's. "
-                "Use another folder, or delete that one to start again."
+                "To go on with it, repeat its call, with more epochs if you like. For a new run, use another folder."
             )
         return saved
 
-    def _read(self, path: Path, start: Run) -> tuple[Run, list[Report]]:
+    def _read(self, path: Path, start: Run, with_best: bool) -> tuple[Run, list[Report]]:
         saved = self._own_metadata(path)
         best_state = None
-        if saved["best_step"] is not None:
+        if with_best and saved["best_step"] is not None:
             best_state = self._load(self._path("best", saved["best_step"]), start.state)
         state, self._best_step = self._load(path, start.state), saved["best_step"]
         totals = Totals(saved["totals"]["steps"], saved["totals"]["sums"])
@@ -180,7 +181,7 @@ class CheckpointFolder:
     def _write(self, path: Path, state: PyTree, metadata: dict[str, Any]) -> None:
         state = on_every_host(state)
         if self._writes:
-            storage.save(path, state, {"run_format": _FORMAT, "identity": self._identity, **metadata})
+            storage.save(path, state, {"run_format": _FORMAT, "identity": self._record, **metadata})
 
     def _prune(self, step: int) -> None:
         files = _files(self._folder, "step")

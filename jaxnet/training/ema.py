@@ -3,40 +3,51 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from jaxnet.targets import as_floats
 from jaxnet.training.state import TrainState
 from jaxnet.tree import PyTree
 
 
 class AveragedState(NamedTuple):
+    """`average` is over the weights after the first `count - 1` updates.
+
+    It runs one update behind because only then does an optimiser see the weights as they really became.
+    """
+
     inner: optax.OptState
-    ema: optax.EmaState
+    average: PyTree
+    count: jax.Array
     decay: jax.Array
+
+    def including(self, params: PyTree) -> PyTree:
+        # At this rate the weights of all terms sum to 1 from the first on, so no starting value leaves a trace.
+        rate = (1 - self.decay) / (1 - self.decay ** jnp.maximum(self.count, 1))
+        return jax.tree.map(lambda average, param: average + rate * (param - average), self.average, params)
 
 
 def with_ema(optimizer: optax.GradientTransformation, decay: float = 0.999) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimiser so that it also averages the weights after each update. Read them with `ema_params`."""
     if not 0 <= decay < 1:
         raise ValueError(f"decay must be at least 0 and below 1, but got {decay}.")
-    inner, average = optax.with_extra_args_support(optimizer), optax.ema(decay, debias=False)
+    inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> AveragedState:
-        return AveragedState(inner.init(params), average.init(params), jax.numpy.asarray(decay, float))
+        return AveragedState(inner.init(params), jax.tree.map(as_floats, params), jnp.int32(0), jnp.float32(decay))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, AveragedState]:
         updates, inner_state = inner.update(updates, state.inner, params, **extra)
-        _, ema = average.update(optax.apply_updates(params, updates), state.ema)
-        return updates, state._replace(inner=inner_state, ema=ema)
+        return updates, AveragedState(inner_state, state.including(params), state.count + 1, state.decay)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def ema_params(state: TrainState) -> PyTree:
-    """Return the averaged weights of a state trained under `with_ema`. The average holds no trace of its zero start."""
+    """Return the averaged weights of a state trained under `with_ema`."""
     nodes = jax.tree.leaves(state.opt_state, is_leaf=lambda node: isinstance(node, AveragedState))
     found = [node for node in nodes if isinstance(node, AveragedState)]
     if not found:
         raise ValueError("This state holds no average. Train it with jn.with_ema(optimizer).")
-    _, ema, decay = found[0]
-    return optax.tree.bias_correction(ema.ema, decay, ema.count) if ema.count else state.params
+    return optax.tree.cast_like(found[0].including(state.params), state.params)

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from jaxnet.training.diagnosis import batch_on_host, cause_in_batch, what_broke
 from jaxnet.training.feed import Block, Feed
 from jaxnet.training.history import EarlyStopping, History, Report
 from jaxnet.training.hosts import largest_on_any_host, leaving_if_a_host_is_lost
-from jaxnet.training.identity import Identity, data_facts, state_facts
+from jaxnet.training.identity import Identity, state_facts
 from jaxnet.training.placement import Placement
 from jaxnet.training.progress import Progress
 from jaxnet.training.run import Run, Schedule
@@ -37,14 +38,14 @@ class Task:
         forward: The part of the step that reads the batch, for explaining a NaN.
         blame: Names a cause of a NaN that is not in the batch.
         measure: Gives further columns for a report, such as the validation's.
-        facts: Gives further values by which to tell runs apart, and `programs` further traced programs.
+        validation: Further data by which to tell runs apart, and `programs` makers of further traced programs.
     """
 
     step: Step
     forward: Callable[[PyTree, PyTree], Any]
     blame: Callable[[PyTree, PyTree], str] = lambda state, batch: ""
     measure: Callable[[PyTree], Report] = lambda state: {}
-    facts: Callable[[], Mapping[str, Any]] = dict
+    validation: Feed | None = None
     programs: Mapping[str, Callable[[], core.ClosedJaxpr]] = field(default_factory=dict)
 
 
@@ -69,11 +70,11 @@ class Engine:
         self.block_seconds = BLOCK_SECONDS
         self.stop_asked = False
         self.signal_seen = 0
+        self.rescuing = False
 
     def train(self, checkpoint: CheckpointSetting, progress: bool) -> tuple[PyTree, History]:
         with ExitStack() as stack:
             stack.enter_context(leaving_if_a_host_is_lost())
-            self.feed.first_batch(self.run.epoch)
             if checkpoint is not None:
                 self._resume(checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint), stack)
             done, left = self.run.step - self.schedule.first_step, self.schedule.steps_left(self.run, self.feed.length)
@@ -86,9 +87,9 @@ class Engine:
         return self.run.best_state if stopped_at_best else self.run.public_state(), self._history()
 
     def _resume(self, settings: Checkpoints, stack: ExitStack) -> None:
-        self.folder = CheckpointFolder(settings, self._identity(settings).record(), self.placement)
+        self.folder = CheckpointFolder(settings, self._identity(settings), self.placement)
         stack.enter_context(self.folder.held())
-        self.run, self.reports = self.folder.resume(self.run)
+        self.run, self.reports = self.folder.resume(self.run, with_best=self.early_stopping is not None)
         if self.schedule.overshot(self.run):
             raise ValueError(
                 f"{settings.folder} holds a run that went further than asked, to step {self.run.step} in epoch "
@@ -100,14 +101,14 @@ class Engine:
     def _identity(self, settings: Checkpoints) -> Identity:
         state, block = self.run.state, self.feed.block_at(self.run.epoch, 0)
         assert block is not None
-        data = data_facts(self.feed, self.run.epoch)
-        facts = {**(settings.identity or {}), **state_facts(state), "data": data, **self.task.facts()}
-        facts["early stopping's monitor"] = self.early_stopping and replace(self.early_stopping, patience=1).__dict__
-        if settings.identity is not None:
-            return Identity(facts, state, {}, None)
+        facts = {f"setting {name}": value for name, value in (settings.identity or {}).items()} | state_facts(state)
+        facts["early stopping"] = self.early_stopping and [self.early_stopping.monitor, self.early_stopping.mode]
+        feeds = {"data": (self.feed, self.run.epoch)}
+        if self.task.validation:
+            feeds["validation data"] = self.task.validation, 0
         programs = {**self.task.programs, "objective or model": lambda: self.runner.prepare(state, block).traced.closed}
-        first_step = None if data["content"] is None else lambda: self.runner.run(state, block, 0, 1)
-        return Identity(facts, state, programs, first_step)
+        step = partial(self.runner.run, block=block, start=0, stop=1)
+        return Identity(facts, state, feeds, programs if settings.identity is None else {}, step)
 
     def _train_or_rescue(self) -> None:
         try:
@@ -116,23 +117,25 @@ class Engine:
             while not self._over():
                 self._train_on_pass()
             self._save()
-        except Diverged:
-            raise
-        except Terminated:
-            self._save()
-            raise
+        except Terminated as error:
+            raise self._rescued(error) from None
         except KeyboardInterrupt:
             raise self._rescued(Interrupted("Training was interrupted.")) from None
         except Exception as error:
-            # With many hosts the others have not stopped, and a save needs them all.
-            if self.run.step > self.schedule.first_step and not self.placement.many_hosts:
+            # A save needs all hosts, and only divergence stops them together.
+            if isinstance(error, Diverged) or (
+                self.run.step > self.schedule.first_step and not self.placement.many_hosts
+            ):
                 self._rescued(error)
             raise
 
     def _rescued(self, error: BaseException) -> BaseException:
         """Save what the run has reached, and attach it to the error that ends it."""
+        self.rescuing = True
         vars(error).update(state=self.run.public_state(), history=self._history())
-        error.add_note(f"The run had reached step {self.run.step}. {_KEPT}")
+        error.add_note(
+            f"This error's .state is the state after step {self.run.step}; in a notebook, sys.last_value.state."
+        )
         try:
             self._save()
         except OSError as failure:
@@ -190,6 +193,8 @@ class Engine:
         return steps
 
     def _on_signal(self, number: int) -> None:
+        if self.rescuing:  # An impatient second signal must not cost the save.
+            return
         if not self.placement.many_hosts or self.signal_seen:
             raise_for(number)
         self.signal_seen = number  # Hosts must stop at the same step to save.
@@ -198,8 +203,7 @@ class Engine:
         run, batch = self.run, batch_on_host(block, index)
         rows = self.feed.row_numbers(run.epoch, run.offset)
         cause = cause_in_batch(self.task.forward, run.state, batch, rows) or self.task.blame(run.state, batch)
-        sentences = f"Training stopped at step {run.step + 1}: {symptom}.", cause, _KEPT
-        return Diverged(" ".join(filter(None, sentences)), run.public_state(), self._history())
+        return Diverged(f"Training stopped at step {run.step + 1}: {symptom}. {cause}".strip())
 
     def _report_if_due(self) -> None:
         run = self.run
@@ -210,12 +214,13 @@ class Engine:
         if self._is_best(report):
             run = replace(run, best=run.reported, best_state=state)
         self.reports[run.reported :] = [report]
-        self.run = replace(run, totals=Totals(), reported=run.reported + 1)
         self.progress.report(report)
-        stop = any([callback(state, dict(report)) is True for callback in self.callbacks])  # noqa: C419
+        answers = [callback(state, dict(report)) for callback in self.callbacks]
+        stop = any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers)  # noqa: E721
         if self.placement.many_hosts and self.callbacks:
             stop = bool(*largest_on_any_host(stop))
-        self.stop_asked = stop
+        # Last, so that a report whose callbacks were cut short is made again on resuming.
+        self.run, self.stop_asked = replace(run, totals=Totals(), reported=run.reported + 1), stop
 
     def _is_best(self, report: Report) -> bool:
         judge = self.early_stopping
@@ -240,6 +245,3 @@ class Engine:
 
     def _history(self) -> History:
         return History.of(self.reports[: self.run.reported])
-
-
-_KEPT = "This error's .state is the last good state; in a notebook, sys.last_value.state."

@@ -1,14 +1,13 @@
 """Running a model without training it: exact averages, and predictions."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxnet.data import Dataset
 from jaxnet.errors import positive_int
 from jaxnet.training.averages import Collected, Totals, weighted
 from jaxnet.training.batches import as_arrays
@@ -17,7 +16,7 @@ from jaxnet.training.diagnosis import batch_on_host, cause_in_batch
 from jaxnet.training.feed import Block, Feed
 from jaxnet.training.history import Report
 from jaxnet.training.objective import Metrics, Objective, PlainLoss, Result, as_objective
-from jaxnet.training.placement import Devices, Placement
+from jaxnet.training.placement import Devices, Placement, placed
 from jaxnet.training.state import weights_of
 from jaxnet.tree import PyTree
 
@@ -111,8 +110,8 @@ def evaluate(
     >>> evaluate(lambda w, x: (w * x).mean(), 1.0, [np.zeros(3), np.array([8.0])])
     {'loss': 2.0}
     """
-    placement = Placement.of(devices, state)
-    return Evaluator(as_objective(objective), batches, placement, "batches")(state, buffers)
+    with placed(devices, state) as placement:
+        return Evaluator(as_objective(objective), batches, placement, "batches")(state, buffers)
 
 
 def predict(
@@ -129,20 +128,30 @@ def predict(
     Args:
         model: A layer, or a function `model(params, x)`.
         state: A `TrainState`, or params with `buffers` if the model has any.
-        x: An array, a tuple or dict of arrays, or a `Dataset` of batches of `x` or of `(x, y)`.
+        x: An array, a tuple or dict of arrays, or batches: a `Dataset` of `x` or of `(x, y)`, or a loader of `(x, y)`.
         batch_size: For arrays; by default it suits the size of an example.
         buffers: Take the place of the state's.
         devices: As for `fit`.
     """
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
-        inputs = batch[0] if isinstance(x, Dataset) and isinstance(batch, tuple) and len(batch) == 2 else batch
+        inputs = batch[0] if in_batches and isinstance(batch, tuple | list) and len(batch) == 2 else batch
         outputs = model.apply(params, inputs, buffers) if hasattr(model, "apply") else model(params, inputs)
         return jax.numpy.zeros(()), (buffers, {"outputs": Collected((outputs,), lambda joined: joined)})
 
-    batches, rows = (x, None) if isinstance(x, Dataset) else _equal_batches(as_arrays(x), batch_size)
-    outputs = Evaluator(Objective(fn), batches, Placement.of(devices, state), "x")(state, buffers)["outputs"]
+    in_batches = _is_batches(x)
+    batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size)
+    with placed(devices, state) as placement:
+        outputs = Evaluator(Objective(fn), batches, placement, "x")(state, buffers)["outputs"]
     return jax.tree.map(lambda leaf: leaf[:rows], outputs)
+
+
+def _is_batches(x: Any) -> bool:
+    if isinstance(x, list) and x:
+        if hasattr(x[0], "shape"):
+            raise TypeError("x is a list of arrays. Join them into one array, or pass several inputs as a tuple.")
+        return isinstance(x[0], tuple | list) and any(hasattr(part, "shape") for part in x[0])
+    return isinstance(x, Iterable) and not isinstance(x, tuple | list | Mapping) and not hasattr(x, "shape")
 
 
 def _equal_batches(x: PyTree, size: int | None) -> tuple[list[PyTree], int]:

@@ -4,6 +4,7 @@ An index plan whose arrays fit is *resident*: the arrays are sent once and a blo
 is *streamed*: a background thread stacks batches and sends them while the last block computes.
 """
 
+import inspect
 import itertools
 import math
 import time
@@ -17,7 +18,7 @@ import numpy as np
 
 from jaxnet.data import Dataset
 from jaxnet.data.prefetch import in_background
-from jaxnet.training.batches import as_batch, batch_rows, bytes_in, has_rows, signature
+from jaxnet.training.batches import as_batch, batch_rows, bytes_in, candidate_rows, has_rows, signature
 from jaxnet.training.placement import Placement
 from jaxnet.tree import PyTree
 
@@ -76,14 +77,19 @@ class Feed:
         self.batches, self.name, self._placement = batches, name, placement
         self.source = batches.source if isinstance(batches, Dataset) else None
         self.one_shot = isinstance(batches, Iterator)
+        # An iterator written by hand may well start again in its `__iter__`.
+        self.cannot_restart = self.one_shot and not inspect.isfunction(type(batches).__iter__)
         self.length = _length(batches)
+        self._row_counts: set[tuple[int, ...]] = set()
         self._may_reside = resident and self.source is not None and not placement.many_hosts
         self._opened: dict[int, Iterator[Any]] = {}
         self._share = cache(placement.share)
         self._x64 = jax.enable_x64.value  # A thread does not inherit it.
 
-    def first_batch(self, epoch: int) -> PyTree:
-        """Look at the first batch of a pass. The pass stays open, so an iterable is not started twice."""
+    def first_batch(self, epoch: int, *, anew: bool = False) -> PyTree:
+        """Look at the first batch of a pass. The pass stays open, unless `anew` asks to start it again."""
+        if anew and not self.one_shot:
+            self._opened = {}
         rest = self._open(epoch)
         for first in rest:
             self._opened[epoch] = itertools.chain([first], rest)
@@ -118,7 +124,8 @@ class Feed:
         opened, self._opened = self._opened, {}
         if epoch in opened:
             return opened[epoch]
-        return iter(self.batches.epoch(epoch) if isinstance(self.batches, Dataset) else self.batches)
+        # A generator, so that nothing later calls a loader's `__iter__` again and restarts it.
+        return (batch for batch in (self.batches.epoch(epoch) if isinstance(self.batches, Dataset) else self.batches))
 
     def _row_blocks(self, epoch: int, offset: int) -> Iterator[np.ndarray]:
         assert isinstance(self.batches, Dataset)
@@ -136,7 +143,7 @@ class Feed:
             return None
         arrays = self.source.arrays
         on_disk = any(isinstance(array, np.memmap) for array in jax.tree.leaves(arrays))
-        return None if on_disk or not self._placement.has_room(bytes_in(arrays)) else self._placement.put(arrays)
+        return None if on_disk or not self._placement.has_room(bytes_in(arrays)) else self._placement.store(arrays)
 
     def _resident_block(self, rows: np.ndarray) -> Block:
         assert self.source is not None
@@ -159,7 +166,14 @@ class Feed:
     def _share_of(self, batch: Any) -> _Share:
         with jax.enable_x64(self._x64):
             leaves, structure = jax.tree.flatten(as_batch(batch))
-        rows = batch_rows(leaves)
+        counts = candidate_rows(leaves)
+        rows = counts[0]
+        self._row_counts.add(counts)
+        if len(self._row_counts) > 1 and (tie := next((tie for tie in self._row_counts if len(tie) > 1), None)):
+            raise ValueError(
+                f"Averages weigh each batch by its examples, but in {self.name} it is unclear whether one has "
+                f"{' or '.join(map(str, tie))}. Put the examples on the first axis of most of a batch's arrays."
+            )
         if rows == 0:
             raise ValueError(f"{self.name} holds a batch with no rows.")
         local = [leaf[self._share(rows)] if has_rows(leaf, rows) else leaf for leaf in leaves]
@@ -168,20 +182,23 @@ class Feed:
         )
 
     def _stacked(self, shares: Iterable[_Share]) -> Iterator[Block]:
-        # Hosts must cut their blocks alike, so there the clock has no say.
-        wait = math.inf if self._placement.many_hosts else _LONGEST_WAIT
+        wait = -math.inf  # The first batch goes alone, so that training starts at once.
         for _, group in itertools.groupby(shares, lambda share: (signature(share.local), share.rows)):
             for first in group:
                 capacity, deadline = self._capacity(bytes_in(first.local)), time.perf_counter() + wait
                 stacks = [_aligned_empty((capacity, *x.shape), x.dtype) for x in jax.tree.leaves(first.local)]
                 count = 0
-                for share in itertools.chain([first], group):
-                    for stack, leaf in zip(stacks, jax.tree.leaves(share.local), strict=True):
-                        stack[count] = leaf  # Copied at once: the producer may refill its buffer.
-                    count += 1
-                    if count == capacity or time.perf_counter() > deadline:
-                        break
-                yield self._streamed_block(count, stacks, first)
+                try:
+                    for share in itertools.chain([first], group):
+                        for stack, leaf in zip(stacks, jax.tree.leaves(share.local), strict=True):
+                            stack[count] = leaf  # Copied at once: the producer may refill its buffer.
+                        count += 1
+                        if count == capacity or time.perf_counter() > deadline:
+                            break
+                finally:  # The batches before an error are trained on too.
+                    yield self._streamed_block(count, stacks, first)
+                # Hosts must cut their blocks alike, so there the clock has no say.
+                wait = math.inf if self._placement.many_hosts else _LONGEST_WAIT
 
     def _streamed_block(self, count: int, stacks: list[np.ndarray], like: _Share) -> Block:
         structure = jax.tree.structure(like.local)

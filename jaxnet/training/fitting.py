@@ -1,6 +1,7 @@
 """`fit`, and `loop` for any other step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,12 @@ from jaxnet.training.diagnosis import non_finite_paths
 from jaxnet.training.engine import Callback, CheckpointSetting, Engine, Task
 from jaxnet.training.evaluation import Evaluator
 from jaxnet.training.feed import Feed
-from jaxnet.training.gradients import gradients
 from jaxnet.training.history import EarlyStopping, History, Report
-from jaxnet.training.identity import data_facts
 from jaxnet.training.objective import Objective, PlainLoss, as_objective
-from jaxnet.training.placement import Devices, Placement
+from jaxnet.training.placement import Devices, placed
 from jaxnet.training.run import Run, Schedule
 from jaxnet.training.state import TrainState, weights_of
-from jaxnet.training.step import optimizer_update, step_key, weighted_step
+from jaxnet.training.step import TrainStep, make_step, optimizer_update
 from jaxnet.tree import PyTree
 
 
@@ -77,34 +76,30 @@ def fit(
     (1.5, [5.0, 2.0])
     """
     objective = as_objective(objective)
-    step = weighted_step(objective, optimizer, freeze, microbatches, precision)
+    step = make_step(objective, optimizer, freeze=freeze, microbatches=microbatches, precision=precision)
     params, buffers = weights_of(start, buffers)
-    placement = Placement.of(devices, params)
-    feed = Feed(batches, placement, resident=True)
-    if isinstance(start, TrainState):
-        _check_optimizer(start, optimizer)
-    else:
-        # Placed first, so that the optimiser's moments are born split like the params.
-        start = TrainState.create(placement.put(params, fsdp=fsdp), optimizer, seed=seed)
-    epoch = _start(start, feed, steps).epoch
-    state = placement.put(start.replace(buffers=objective.first_buffers(buffers, feed.first_batch(epoch))), fsdp=fsdp)
-    run = _start(state, feed, steps)
-    schedule = Schedule.of(run, feed, epochs, steps, every)
+    with placed(devices, params) as placement:
+        feed = Feed(batches, placement, resident=True)
+        if isinstance(start, TrainState):
+            _check_optimizer(start, optimizer)
+        else:
+            # Placed first, so that the optimiser's moments are born split like the params.
+            start = TrainState.create(placement.put(params, fsdp=fsdp), optimizer, seed=seed)
+        run = _first_run(step, start.replace(buffers=buffers), feed, steps, partial(placement.put, fsdp=fsdp))
+        schedule = Schedule.of(run, feed, epochs, steps, every)
 
-    validator = None if validation is None else Evaluator(objective, validation, placement, "validation")
-    if validator and validator.feed.one_shot and (steps or every or (epochs or 1) > 1):
-        raise ValueError("validation is an iterator, which can be read only once. Pass a Dataset or a list.")
-    if early_stopping and early_stopping.monitor.startswith("val_") and validator is None:
-        raise ValueError(f"Early stopping monitors {early_stopping.monitor!r}, so it needs validation=.")
-    task = Task(
-        step,
-        forward=lambda state, batch: objective(state.params, state.buffers, batch, state.key, True),
-        blame=partial(_blame_gradient, objective),
-        measure=partial(_measure, validator),
-        facts=lambda: {"validation data": validator and data_facts(validator.feed, 0)},
-        programs={"optimiser": lambda: trace(partial(_update_alone, optimizer), state.params, state.opt_state).closed},
-    )
-    return Engine(task, run, schedule, feed, placement, callbacks, early_stopping).train(checkpoint, progress)
+        validator = None if validation is None else Evaluator(objective, validation, placement, "validation")
+        if validator and validator.feed.cannot_restart and (steps or every or (epochs or 1) > 1):
+            raise ValueError("validation is an iterator, which can be read only once. Pass a Dataset or a list.")
+        if early_stopping and early_stopping.monitor.startswith("val_") and validator is None:
+            raise ValueError(f"Early stopping monitors {early_stopping.monitor!r}, so it needs validation=.")
+        task = replace(
+            _task(step),
+            measure=partial(_measure, validator),
+            validation=validator.feed if validator else None,
+            programs={"optimiser": lambda: trace(partial(_update_alone, optimizer), run.state).closed},
+        )
+        return Engine(task, run, schedule, feed, placement, callbacks, early_stopping).train(checkpoint, progress)
 
 
 def loop(
@@ -134,18 +129,32 @@ def loop(
     >>> float(total), history["mean"]
     (8.0, [2.0])
     """
-    placement = Placement.of(devices, state)
-    feed = Feed(batches, placement, resident=True)
-    run = _start(placement.put(state, fsdp=fsdp), feed, steps)
-    schedule = Schedule.of(run, feed, epochs, steps, every)
-    return Engine(Task(step, step), run, schedule, feed, placement, callbacks, early_stopping).train(
-        checkpoint, progress
-    )
+    with placed(devices, state) as placement:
+        feed = Feed(batches, placement, resident=True)
+        run = _first_run(step, state, feed, steps, partial(placement.put, fsdp=fsdp))
+        schedule = Schedule.of(run, feed, epochs, steps, every)
+        return Engine(_task(step), run, schedule, feed, placement, callbacks, early_stopping).train(
+            checkpoint, progress
+        )
 
 
-def _start(state: PyTree, feed: Feed, steps: int | None) -> Run:
+def _first_run(step: Step, state: PyTree, feed: Feed, steps: int | None, put: Callable[[PyTree], PyTree]) -> Run:
     # Epochs are whole passes, and an iterator keeps its own place.
-    return Run.starting_from(state, mid_pass=steps is not None and not feed.one_shot)
+    run = Run.starting_from(state, mid_pass=steps is not None and not feed.one_shot)
+    batch = feed.first_batch(run.epoch)
+    if isinstance(step, TrainStep):
+        state = state.replace(buffers=step.objective.first_buffers(state.buffers, batch))
+    return replace(run, state=put(state))
+
+
+def _task(step: Step) -> Task:
+    if not isinstance(step, TrainStep):
+        return Task(step, step)
+
+    def forward(state: TrainState, batch: PyTree) -> Any:
+        return step.objective(state.params, state.buffers, batch, state.key, True)
+
+    return Task(step.with_weights, forward, partial(_blame_gradient, step))
 
 
 def _check_optimizer(state: TrainState, optimizer: optax.GradientTransformation) -> None:
@@ -156,8 +165,10 @@ def _check_optimizer(state: TrainState, optimizer: optax.GradientTransformation)
         )
 
 
-def _update_alone(optimizer: optax.GradientTransformation, params: PyTree, opt_state: optax.OptState) -> PyTree:
-    return optimizer_update(optimizer, params, opt_state, params, jax.numpy.zeros(()), optax.tree.norm)
+def _update_alone(optimizer: optax.GradientTransformation, state: TrainState) -> PyTree:
+    return optimizer_update(
+        optimizer, state.params, state.opt_state, state.params, jax.numpy.zeros(()), optax.tree.norm
+    )
 
 
 def _measure(validator: Evaluator | None, state: TrainState) -> Report:
@@ -167,10 +178,10 @@ def _measure(validator: Evaluator | None, state: TrainState) -> Report:
     return report | ({f"val_{name}": value for name, value in validator(state).items()} if validator else {})
 
 
-def _blame_gradient(objective: Objective, state: TrainState, batch: PyTree) -> str:
+def _blame_gradient(step: TrainStep, state: TrainState, batch: PyTree) -> str:
     if paths := non_finite_paths(state.params):
         return f"The parameter {paths[0]} was not finite to begin with."
-    grads, _, _ = jax.jit(partial(gradients, objective))(state.params, state.buffers, batch, step_key(state))
+    grads, _, _ = jax.jit(step.gradients)(state, batch)
     advice = "Lower the learning rate or clip the gradients"
     if paths := non_finite_paths(grads):
         return f"The gradient of {paths[0] or 'the params'} is not finite. {advice}, and look for a log or root of 0."

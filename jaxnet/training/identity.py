@@ -1,7 +1,7 @@
 """Telling whether a checkpoint belongs to this run.
 
 Shapes, seed, data and starting point are always compared. The objective and the optimiser are compared by their traced
-programs. Those change with JAX, Optax, jaxnet and the platform, so across such a change the result of the first step is
+programs. Those change with JAX, Optax, jaxnet and the platform, so across such a change the result of two steps is
 compared instead.
 """
 
@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,63 +26,80 @@ from jaxnet.training.averages import weighted
 from jaxnet.training.batches import as_batch, bytes_in
 from jaxnet.training.feed import Feed
 from jaxnet.training.hosts import on_every_host
-from jaxnet.training.state import TrainState
+from jaxnet.training.state import TrainState, weights_of
 from jaxnet.tree import PyTree, named_leaves
 
 _MOST_HASHED_BYTES = 1 << 30
-_HASHED_BATCHES = 4
+_HASHED_BATCHES = 64
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What makes a run the run it is. The costly parts are functions, called only when needed.
+    """What makes a run the run it is.
 
     Attributes:
         facts: Values that must be equal, under the names that an error gives them.
         start: The state before the first step.
-        programs: Traced programs by name. Empty where the user's own description stands in for them.
-        first_step: Runs the first step, giving the state and the metrics.
+        feeds: The data by name, each with the number of its first pass.
+        programs: Makers of the traced programs, by name. Empty where the user's own settings stand in for them.
+        step: Takes one step on the first batch, giving the state and the metrics.
     """
 
     facts: Mapping[str, Any]
     start: PyTree
+    feeds: Mapping[str, tuple[Feed, int]]
     programs: Mapping[str, Callable[[], core.ClosedJaxpr]]
-    first_step: Callable[[], tuple[PyTree, Mapping[str, Any]]] | None
+    step: Callable[[PyTree], tuple[PyTree, Mapping[str, Any]]]
 
+    @cached_property
     def record(self) -> dict[str, Any]:
-        """Describe the run in JSON."""
+        """The run, described in JSON."""
         return {
             "facts": json.loads(json.dumps(self.facts)),
             "start": [_sketch(leaf) for leaf in _host_leaves(self.start)],
+            "data": {name: _data_facts(feed, epoch) for name, (feed, epoch) in self.feeds.items()},
+            "first_batches": {name: _batch_digest(feed.first_batch(at)) for name, (feed, at) in self.feeds.items()},
             "toolchain": _toolchain(),
             "programs": {name: _program_digest(traced()) for name, traced in self.programs.items()},
-            "first_step": self._first_step_summary(),
+            "trial": self._trial() if self.programs else None,
         }
 
-    def _first_step_summary(self) -> list[float] | None:
-        if self.first_step is None:
-            return None
-        after, metrics = self.first_step()
-        pairs = zip(_host_leaves(self.start), _host_leaves(after), strict=True)
-        moved = sum(float(np.abs(new - old).sum()) for old, new in pairs if old.dtype.kind == "f")
-        losses = [float(np.sum(weighted(metric, 1).value)) for name, metric in metrics.items() if name.endswith("loss")]
-        return np.nan_to_num([*losses, moved]).tolist()
+    def _trial(self) -> list[float]:
+        """Return the first loss and how far two steps move the weights. A warm-up may make the first step nothing."""
+        state, metrics = self.step(self.start)
+        moved = self.step(state)[0]
+        pairs = zip(*(_host_leaves(weights_of(tree)[0]) for tree in (self.start, moved)), strict=True)
+        with np.errstate(invalid="ignore"):
+            distance = sum(float(np.nansum(np.abs(new - old))) for old, new in pairs if old.dtype.kind == "f")
+        loss = sum(float(np.sum(weighted(value, 1).value)) for name, value in metrics.items() if name.endswith("loss"))
+        return np.nan_to_num([loss, distance]).tolist()
 
-
-def difference(stored: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
-    """Name the first thing in which two records differ."""
-    for name in ours["facts"] | stored["facts"]:
-        if stored["facts"].get(name) != ours["facts"].get(name):
+    def difference(self, stored: Mapping[str, Any]) -> str | None:
+        """Name the first thing in which a stored record differs from this run's."""
+        ours = self.record
+        if name := _first_differing(stored["facts"], ours["facts"]):
             return name
-    for (old, size), (new, _) in zip(stored["start"], ours["start"], strict=True):
-        if abs(old - new) > 1e-5 * size:  # Another processor may round an initialiser differently.
-            return "starting point"
-    if stored["toolchain"] == ours["toolchain"]:
-        names = ours["programs"] | stored["programs"]
-        return next((name for name in names if stored["programs"].get(name) != ours["programs"].get(name)), None)
-    old, new = stored["first_step"], ours["first_step"]
-    same = old is None or new is None or (len(old) == len(new) and np.allclose(old, new, rtol=0.01, atol=0))
-    return None if same else "objective or optimiser"
+        for (old, size), (new, _) in zip(stored["start"], ours["start"], strict=True):
+            if abs(old - new) > 1e-5 * size:  # Another processor may round an initialiser differently.
+                return "starting point"
+        if name := _first_differing(stored["data"], ours["data"]):
+            return name
+        for name, (feed, epoch) in self.feeds.items():
+            first = ours["first_batches"][name]
+            # A loader that shuffles or augments by itself never starts alike, which a second look shows.
+            if stored["first_batches"][name] != first and _batch_digest(feed.first_batch(epoch, anew=True)) == first:
+                return name
+        name = _first_differing(stored["programs"], ours["programs"])
+        if not name or stored["toolchain"] == ours["toolchain"] or None in (stored["trial"], ours["trial"]):
+            return name
+        comparable = stored["first_batches"]["data"] == ours["first_batches"]["data"]
+        if comparable and not np.allclose(stored["trial"], ours["trial"], rtol=[0.01, 0.05], atol=0):
+            return "objective or optimiser"
+        return None
+
+
+def _first_differing(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    return next((name for name in ours | stored if stored.get(name) != ours.get(name)), None)
 
 
 def state_facts(state: PyTree) -> dict[str, Any]:
@@ -95,26 +112,25 @@ def state_facts(state: PyTree) -> dict[str, Any]:
     }
 
 
-def data_facts(feed: Feed, epoch: int) -> dict[str, Any]:
-    """Describe data by its length, its shapes and, where every pass is the same on every start, its content."""
-    batches, content = feed.batches, None
+def _data_facts(feed: Feed, epoch: int) -> dict[str, Any]:
+    """Describe data by what can be known without taking more than a batch from a stream."""
+    batches, first = feed.batches, feed.first_batch(epoch)
+    facts = {"length": str(feed.length), "dtypes": [str(leaf.dtype) for leaf in jax.tree.leaves(first)]}
     if isinstance(batches, list):
-        kept = batches[:: 1 + len(batches) * bytes_in(feed.first_batch(epoch)) // _MOST_HASHED_BYTES]
-        content = _digest(leaf for batch in kept for leaf in jax.tree.leaves(as_batch(batch)))
+        facts["content"] = _digest(
+            map(_batch_digest, batches[:: 1 + len(batches) * bytes_in(first) // _MOST_HASHED_BYTES])
+        )
     elif isinstance(batches, Dataset):
-        content = _opening_digest(batches, epoch)
-        if feed.source is not None:
-            stride = 1 + bytes_in(feed.source.arrays) // _MOST_HASHED_BYTES
-            content += _digest(array[::stride] for array in jax.tree.leaves(feed.source.arrays))
-        elif content != _opening_digest(batches, epoch):  # A stream with randomness of its own.
-            content = None
-    shapes = [[x.ndim, str(x.dtype), *x.shape[:1]] for x in jax.tree.leaves(feed.first_batch(epoch))]
-    return {"length": str(feed.length), "shapes": shapes, "content": content}
+        arrays = [array for array in jax.tree.leaves(batches.stored_arrays()) if not array.dtype.hasobject]
+        facts["content"] = _digest(array[:: 1 + bytes_in(arrays) // _MOST_HASHED_BYTES] for array in arrays)
+        if batches.source is not None:
+            each = itertools.chain.from_iterable(batches.row_blocks(epoch))
+            facts["order"] = _digest(rows.astype(np.int64) for rows in itertools.islice(each, _HASHED_BATCHES))
+    return facts
 
 
-def _opening_digest(data: Dataset, epoch: int) -> str:
-    opening = itertools.islice(data.epoch(epoch), _HASHED_BATCHES)
-    return _digest(leaf for batch in opening for leaf in jax.tree.leaves(as_batch(batch)))
+def _batch_digest(batch: PyTree) -> str:
+    return _digest(jax.tree.leaves(as_batch(batch)))
 
 
 def _digest(parts: Iterable[np.ndarray | str]) -> str:

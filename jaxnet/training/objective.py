@@ -45,6 +45,7 @@ class Objective:
         match self.fn(params, buffers, batch, key, train):
             case (loss, (buffers, Mapping() as metrics)):
                 loss = _scalar(loss)
+                _check_names(metrics, "step", "epoch")
                 given = metrics.get("loss")
                 return loss, (buffers, {**metrics, "loss": given if isinstance(given, Mean) else loss})
         raise TypeError("An Objective's function must return (loss, (buffers, metrics)), with metrics a dict.")
@@ -52,6 +53,11 @@ class Objective:
     def first_buffers(self, buffers: PyTree, batch: PyTree) -> PyTree:
         """Return `buffers`, or the objective's own where those are empty."""
         return buffers if self.init_buffers is None or jax.tree.leaves(buffers) else self.init_buffers(batch)
+
+
+def _check_names(metrics: Mapping[str, Any], *reserved: str) -> None:
+    if taken := [name for name in reserved if name in metrics]:
+        raise ValueError(f"A metric cannot be named {taken[0]!r}: the history has that column already.")
 
 
 def _scalar(loss: Any) -> jax.Array:
@@ -85,8 +91,7 @@ def supervised(model: Model, loss: Measure, metrics: Mapping[str, Measure | Whol
     if not isinstance(metrics, Mapping | None):
         raise TypeError("metrics must be a dict of names and functions, such as {'accuracy': jn.metrics.accuracy}.")
     measures = dict(metrics or {})
-    if taken := sorted(measures.keys() & {"loss", "step", "epoch"}):
-        raise ValueError(f"A metric cannot be named {taken[0]!r}: the history has that column already.")
+    _check_names(measures, "loss", "step", "epoch")
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
         x, y = _inputs_and_targets(batch)

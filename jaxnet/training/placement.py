@@ -1,7 +1,8 @@
 """Where the state and the batches live: on one device, or over a mesh of many."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -28,11 +29,17 @@ class Placement:
     @classmethod
     def of(cls, devices: Devices, tree: PyTree) -> "Placement":
         """Use `devices`, or else those that `tree` is on."""
-        if devices is None:
-            shardings = [leaf.sharding for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-            widest = max(shardings, key=lambda sharding: sharding.num_devices, default=None)
-            widest = widest or jax.device_put(np.float32(0)).sharding
-            devices = widest.mesh if isinstance(widest, NamedSharding) else list(widest.device_set)  # type: ignore[assignment]
+        shardings = [leaf.sharding for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+        widest = max(shardings, key=lambda sharding: sharding.num_devices, default=None)
+        widest = widest or jax.device_put(np.float32(0)).sharding
+        own = cls._over(widest.mesh if isinstance(widest, NamedSharding) else list(widest.device_set))  # type: ignore[arg-type]
+        given = own if devices is None else cls._over(devices)
+        if set(given.devices) == set(own.devices) and given.devices != own.devices:  # One program has one order.
+            return cls(Mesh(own.mesh.devices.reshape(given.mesh.devices.shape), given.mesh.axis_names))
+        return given
+
+    @classmethod
+    def _over(cls, devices: Devices) -> "Placement":
         if isinstance(devices, Mesh):
             # Built anew for its Auto axes: Explicit ones refuse the gather and uneven batches.
             return cls(Mesh(devices.devices, devices.axis_names))
@@ -46,6 +53,11 @@ class Placement:
     @property
     def devices(self) -> tuple[jax.Device, ...]:
         return tuple(self.mesh.devices.flat)
+
+    @property
+    def abstract_mesh(self) -> jax.sharding.AbstractMesh:
+        """What lets a loss constrain its arrays by axis name alone."""
+        return self.mesh.abstract_mesh if self.mesh.size > 1 else jax.sharding.AbstractMesh((), ())
 
     @property
     def many_hosts(self) -> bool:
@@ -62,8 +74,11 @@ class Placement:
 
     def put(self, tree: PyTree, *, fsdp: bool = False) -> PyTree:
         """Place arrays: those that the user has split stay so, and the rest are replicated or, under `fsdp`, split."""
-        tree = jax.tree.map(_strongly_typed, narrow(tree))
-        return jax.tree.map(lambda leaf: move(leaf, self._sharding_for(leaf, fsdp)), tree)
+        return jax.tree.map(lambda leaf: move(_own(leaf), self._sharding_for(leaf, fsdp)), narrow(tree))
+
+    def store(self, arrays: PyTree) -> PyTree:
+        """Replicate data for as long as a run reads it."""
+        return jax.device_put(narrow(arrays), self.sharding())
 
     def _sharding_for(self, leaf: Any, fsdp: bool) -> Sharding:
         own = getattr(leaf, "sharding", None)
@@ -111,6 +126,14 @@ class Placement:
         return size <= room
 
 
+@contextmanager
+def placed(devices: Devices, tree: PyTree) -> Iterator[Placement]:
+    """Choose the placement for a call. A mesh from `jax.set_mesh` counts as `devices`, and is set aside meanwhile."""
+    ambient = jax.sharding.get_mesh()
+    with jax.set_mesh(None):
+        yield Placement.of(ambient if devices is None and not ambient.empty else devices, tree)
+
+
 def move(leaf: Any, sharding: Sharding) -> jax.Array:
     """`jax.device_put`, also from one host's devices to those of all, where JAX checks that the hosts agree."""
     if sharding.is_fully_addressable or not isinstance(leaf, jax.Array) or not leaf.is_fully_addressable:
@@ -120,6 +143,8 @@ def move(leaf: Any, sharding: Sharding) -> jax.Array:
     return jax.device_put(np.asarray(leaf), sharding)
 
 
-def _strongly_typed(leaf: Any) -> Any:
+def _own(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()  # A CPU device may adopt the caller's buffer, which the caller may then change.
     # A weak type would become a strong one in the first step, and no longer fit the compiled program.
     return jax.lax.convert_element_type(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf

@@ -61,7 +61,7 @@ class Run:
 
 def _keeps_its_place(state: PyTree) -> bool:
     # A stack of states, as in a sweep under `vmap`, counts as any other pytree.
-    return isinstance(state, TrainState) and state.step.ndim == 0
+    return isinstance(state, TrainState) and np.ndim(state.step) == 0
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Schedule:
         epochs = positive_int("epochs", 1 if epochs is None else epochs)
         if feed.length == math.inf:
             raise ValueError("The data set is endless, so an epoch never ends. Pass steps=N, or leave out repeat().")
-        if feed.one_shot and epochs > 1:
+        if feed.cannot_restart and epochs > 1:
             raise ValueError(
                 f"batches is an iterator, which can be read only once, but epochs is {epochs}. "
                 "Pass a list, or a function to jn.Dataset.from_generator."

@@ -46,7 +46,7 @@ class TrainState:
         """Make the state at step 0. `seed` is an integer or a random key."""
         if not hasattr(optimizer, "init"):
             raise TypeError(f"optimizer must be an Optax optimiser such as optax.adam(1e-3), but got {optimizer!r}.")
-        params, buffers = jax.tree.map(jnp.asarray, narrow((params, {} if buffers is None else buffers)))
+        params, buffers = jax.tree.map(_on_device, narrow((params, {} if buffers is None else buffers)))
         step, epoch, offset = (jax.device_put(np.int32(0)) for _ in range(3))
         return cls(params, buffers, optimizer.init(params), step, _as_key(seed), epoch, offset)
 
@@ -57,6 +57,10 @@ class TrainState:
     def __repr__(self) -> str:
         params, buffers = (sum(np.size(leaf) for leaf in jax.tree.leaves(t)) for t in (self.params, self.buffers))
         return f"TrainState(step={self.step}, {params:,} params" + (f", {buffers:,} buffered)" if buffers else ")")
+
+
+def _on_device(leaf: Any) -> jax.Array:
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf.copy())  # A CPU may adopt the buffer.
 
 
 def _as_key(seed: int | jax.Array) -> jax.Array:

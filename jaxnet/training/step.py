@@ -1,20 +1,74 @@
 """One update: gradient, optimiser, new state."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Any
 
 import jax
+import numpy as np
 import optax
 
+from jaxnet.dtypes import narrow
 from jaxnet.errors import positive_int
 from jaxnet.training.averages import plain_values
 from jaxnet.training.freezing import keep_frozen, with_frozen
-from jaxnet.training.gradients import accumulated_gradients, in_precision
+from jaxnet.training.gradients import Gradients, accumulated_gradients, in_precision
 from jaxnet.training.objective import Metrics, Objective, PlainLoss, as_objective
 from jaxnet.training.state import TrainState
-from jaxnet.tree import PyTree, select
+from jaxnet.tree import PyTree, named_leaves, select
 
-TrainStep: TypeAlias = Callable[[TrainState, PyTree], tuple[TrainState, Metrics]]
+
+class TrainStep:
+    """A jitted `step(state, batch) -> (state, metrics)`, with the methods of `jax.jit`'s result, such as `lower`."""
+
+    def __init__(
+        self, objective: Objective, optimizer: optax.GradientTransformation, freeze: list[str], microbatches: int
+    ) -> None:
+        self.objective, self._optimizer, self._freeze, self._microbatches = objective, optimizer, freeze, microbatches
+
+        def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
+            state, metrics = self.with_weights(state, batch)
+            return state, plain_values(metrics)
+
+        self._jitted = jax.jit(step)
+
+    def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
+        return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_jitted":
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+    def gradients(self, state: TrainState, batch: PyTree) -> Gradients:
+        """Return the gradients, the new buffers and the metrics."""
+        for path, leaf in named_leaves(state.params):
+            if not jax.dtypes.issubdtype(leaf.dtype, np.inexact):
+                raise TypeError(
+                    f"The parameter {path or 'array'} is {leaf.dtype}, which has no gradient. Make it a float, or keep "
+                    "it in the buffers."
+                )
+        trained, buffers, key = self._ingredients(state, batch)
+        return accumulated_gradients(trained, state.params, buffers, batch, key, self._microbatches)
+
+    def with_weights(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
+        """Take the step, not jitted, and return metrics that keep their weights."""
+
+        def loss_of(params: PyTree) -> jax.Array:
+            trained, buffers, key = self._ingredients(state, batch)
+            return trained(params, buffers, batch, key, True)[0]
+
+        grads, buffers, metrics = self.gradients(state, batch)
+        loss = plain_values(metrics["loss"])
+        updates, opt_state = optimizer_update(self._optimizer, grads, state.opt_state, state.params, loss, loss_of)
+        frozen = select(state.params, self._freeze)
+        params = keep_frozen(frozen, state.params, optax.apply_updates(state.params, updates))
+        return state.replace(params=params, buffers=buffers, opt_state=opt_state, step=state.step + 1), metrics
+
+    def _ingredients(self, state: TrainState, batch: PyTree) -> tuple[Objective, PyTree, jax.Array]:
+        frozen = select(state.params, self._freeze)
+        trained = with_frozen(self.objective, frozen) if frozen else self.objective
+        buffers = self.objective.first_buffers(state.buffers, batch)
+        return trained, buffers, jax.random.fold_in(state.key, state.step)
 
 
 def make_step(
@@ -34,49 +88,9 @@ def make_step(
     >>> float(state.params), float(metrics["loss"])
     (1.0, 4.0)
     """
-    update = weighted_step(as_objective(objective), optimizer, freeze, microbatches, precision)
-
-    def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        state, metrics = update(state, batch)
-        return state, plain_values(metrics)
-
-    return jax.jit(step)
-
-
-def weighted_step(
-    objective: Objective,
-    optimizer: optax.GradientTransformation,
-    freeze: str | Iterable[str],
-    microbatches: int,
-    precision: str,
-) -> TrainStep:
-    """Make the step, not jitted, and with metrics that keep their weights."""
-    objective = in_precision(objective, precision)
-    parts = positive_int("microbatches", microbatches)
     patterns = [freeze] if isinstance(freeze, str) else list(freeze)
-
-    def step(state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        frozen = select(state.params, patterns)
-        trained = with_frozen(objective, frozen) if frozen else objective
-        key = step_key(state)
-        buffers = objective.first_buffers(state.buffers, batch)
-        grads, new_buffers, metrics = accumulated_gradients(trained, state.params, buffers, batch, key, parts)
-        updates, opt_state = optimizer_update(
-            optimizer,
-            grads,
-            state.opt_state,
-            state.params,
-            plain_values(metrics["loss"]),
-            lambda params: trained(params, buffers, batch, key, True)[0],
-        )
-        params = keep_frozen(frozen, state.params, optax.apply_updates(state.params, updates))
-        return state.replace(params=params, buffers=new_buffers, opt_state=opt_state, step=state.step + 1), metrics
-
-    return step
-
-
-def step_key(state: TrainState) -> jax.Array:
-    return jax.random.fold_in(state.key, state.step)
+    objective = in_precision(as_objective(objective), precision)
+    return TrainStep(objective, optimizer, patterns, positive_int("microbatches", microbatches))
 
 
 def optimizer_update(
@@ -87,6 +101,9 @@ def optimizer_update(
     loss: jax.Array,
     loss_of: Callable[[PyTree], jax.Array],
 ) -> tuple[PyTree, optax.OptState]:
-    # Line searches and Polyak steps ask for the extra arguments; every other optimiser ignores them.
-    update = optax.with_extra_args_support(optimizer).update
-    return update(grads, opt_state, params, value=loss, grad=grads, value_fn=loss_of)
+    try:  # Line searches, Polyak steps and plateau schedules need more than the gradients.
+        return optimizer.update(grads, opt_state, params, value=loss, grad=grads, value_fn=loss_of)
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+    return optimizer.update(grads, opt_state, params)

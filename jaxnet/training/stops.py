@@ -18,9 +18,8 @@ class Stopped(BaseException):
         history: The reports until then.
     """
 
-    def __init__(self, message: str, state: PyTree = None, history: History | None = None) -> None:
-        super().__init__(message)
-        self.state, self.history = state, history
+    state: PyTree
+    history: History
 
 
 class Interrupted(Stopped, KeyboardInterrupt):
@@ -34,7 +33,7 @@ class Diverged(Stopped, FloatingPointError, ValueError):
     """
 
 
-class Terminated(SystemExit):
+class Terminated(SystemExit, Stopped):
     """SIGTERM stopped the run. The process ends quietly, with the usual status."""
 
     def __init__(self) -> None:

@@ -1,3 +1,4 @@
+import collections
 import errno
 import shutil
 from functools import partial
@@ -115,7 +116,7 @@ def test_a_different_run_is_refused_and_left_alone(toy, finished, change, named)
     assert contents(finished) == before
 
 
-def test_after_an_upgrade_the_first_step_tells_runs_apart(toy, finished, monkeypatch):
+def test_after_an_upgrade_two_steps_tell_runs_apart(toy, finished, monkeypatch):
     monkeypatch.setattr(identity, "_toolchain", lambda: ["another"])
     monkeypatch.setattr(identity, "_program_digest", lambda _: "another")
     assert fit(**arguments(toy), checkpoint=finished)[0].step == 3
@@ -130,9 +131,41 @@ def test_given_settings_stand_in_for_the_programs(toy, tmp_path):
             toy.loss, toy.w, optimizer, toy.even, epochs=epochs, checkpoint=jn.Checkpoints(tmp_path, identity=settings)
         )
 
-    assert run(1, rate=0.1)[1]["loss"] == run(2, rate=0.1)[1]["loss"][:1]
-    with pytest.raises(ValueError, match="its rate is"):
-        run(3, rate=0.2)
+    assert run(1, optimiser=0.1)[1]["loss"] == run(2, optimiser=0.1)[1]["loss"][:1]
+    with pytest.raises(ValueError, match="its setting optimiser is"):
+        run(3, optimiser=0.2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, y: jn.iterate_batches(x, y, 25, seed=0),
+        lambda x, y: collections.deque([(x, y)]),
+        lambda x, y: jn.Dataset.from_arrays((x, y)).batch(25).map(lambda x, y: (x, y)),
+    ],
+    ids=["iterator", "loader", "mapped"],
+)
+def test_a_stream_of_other_data_is_refused(toy, tmp_path, make):
+    run = partial(fit, toy.loss, toy.w, optax.sgd(0.1), checkpoint=tmp_path)
+    assert run(make(toy.x, toy.y))[1] == run(make(toy.x, toy.y))[1]
+    with pytest.raises(ValueError, match="its data is"):
+        run(make(toy.x, np.where(np.arange(50) < 25, toy.y, 0)))
+
+
+def test_a_folder_does_not_change_what_a_generator_yields(toy, same, tmp_path):
+    def run(folder):
+        rng = np.random.default_rng(0)
+        noisy = jn.Dataset.from_generator(lambda: [(toy.x + rng.normal(), toy.y)])
+        return fit(toy.loss, toy.w, optax.sgd(0.1), noisy, epochs=2, checkpoint=folder)
+
+    same(run(tmp_path), run(None))
+
+
+def test_a_run_goes_on_after_its_best_file_is_taken_away(toy, tmp_path):
+    run = partial(fit, toy.loss, toy.w, optax.sgd(0.1), toy.even, checkpoint=tmp_path)
+    run()
+    jn.Checkpoints(tmp_path).best().unlink()
+    assert run(epochs=2)[0].step == 6
 
 
 def test_a_stream_with_randomness_of_its_own_still_resumes(toy, tmp_path):

@@ -90,8 +90,14 @@ def test_params_that_the_user_has_split_stay_so(toy, same, cpus):
     mesh = jax.make_mesh((2, 3), ("data", "model"), devices=cpus[:6])
     params = jax.device_put(toy.w, NamedSharding(mesh, PartitionSpec(None, "model")))
     expected, _ = fit(toy.loss, toy.w, optax.adam(0.05), toy.batches)
-    for devices in (None, mesh):
-        state, _ = fit(toy.loss, params, optax.adam(0.05), toy.batches, devices=devices)
+
+    def loss(params, batch):
+        return toy.loss(jax.lax.with_sharding_constraint(params, PartitionSpec(None, "model")), batch)
+
+    with jax.set_mesh(mesh):
+        in_context, _ = fit(loss, params, optax.adam(0.05), toy.batches, validation=toy.even)
+    given = [fit(toy.loss, params, optax.adam(0.05), toy.batches, devices=d)[0] for d in (None, mesh, cpus[5::-1])]
+    for state in [in_context, *given]:
         same(state, expected, 1e-5)
         for leaf in (state.params["w"], state.opt_state[0].mu["w"]):
             assert leaf.sharding.shard_shape((4, 3)) == (4, 1)

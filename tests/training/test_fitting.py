@@ -10,7 +10,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet import nn
-from jaxnet.training import compiling, placement
+from jaxnet.training import compiling, feed, placement
 
 fit = partial(jn.fit, progress=False)
 
@@ -193,6 +193,57 @@ def test_a_users_own_convolution_runs_step_by_step_and_gives_the_same_result(sam
     assert history["loss"] == pytest.approx([np.mean(losses)], rel=1e-5)
 
 
+def test_make_step_is_jitted_and_refuses_an_integer_that_would_wrap():
+    traces = []
+    step = jn.make_step(lambda w, x: traces.append(1) or (w * x).mean(), optax.sgd(1.0))
+    state = jn.TrainState.create(0.0, optax.sgd(1.0))
+    assert step(step(state, np.array([5]))[0], np.array([2]))[0].params == -7 and len(traces) == 1
+    assert "stablehlo" in step.lower(state, np.array([5], np.int32)).as_text()
+    with pytest.raises(ValueError, match="does not fit int32"):
+        step(state, np.array([2**32 + 5]))
+
+
+def test_loop_over_make_step_equals_fit_with_weights_and_first_buffers(toy, same):
+    objective, optimizer = jn.supervised(toy.model, partial(jn.losses.cross_entropy, ignore=0)), optax.sgd(0.1)
+    looped = jn.loop(jn.make_step(objective, optimizer), jn.TrainState.create(toy.params, optimizer), toy.even)
+    same(looped, fit(objective, toy.params, optimizer, toy.even))
+
+
+def test_an_iterator_that_starts_again_is_a_loader():
+    class Loader:
+        def __iter__(self):
+            self.left = [np.ones(1)] * 2
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    assert fit(lambda w, x: -w, 0.0, optax.sgd(1.0), Loader(), epochs=3)[0].params == 6
+
+
+def test_the_state_shares_no_memory_with_numpy_params():
+    frozen = feed._aligned_empty((16,), np.dtype(np.float32))
+    frozen[:] = 1
+    state, _ = fit(lambda p, x: p["w"], {"w": 0.0, "frozen": frozen}, optax.sgd(1.0), [np.ones(1)], freeze="frozen")
+    frozen[:] = 9
+    assert state.params["frozen"][0] == 1
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)),
+        optax.MultiSteps(optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()), 2),
+    ],
+    ids=["sam", "plateau"],
+)
+def test_optimisers_get_the_extra_arguments_that_they_take(optimizer):
+    state, _ = fit(lambda w, x: -w, 0.0, optimizer, [np.ones(1)], epochs=2)
+    assert state.params == pytest.approx(0.1)
+
+
 def test_line_searches_work():
     x = np.array([[1.0, 0.0], [0.0, 10.0]], np.float32)
     state, _ = fit(lambda w, x: ((x @ w - 1) ** 2).sum(), np.zeros(2), optax.lbfgs(), [x], epochs=8)
@@ -235,6 +286,11 @@ def test_an_integer_that_would_wrap_names_its_leaf(make):
         (lambda t: {"objective": jn.Objective(lambda p, s, b, k, train: t.loss(p, b))}, r"\(loss, \(buffers"),
         (lambda t: {"optimizer": optax.adam}, "optax.adam.1e-3"),
         (lambda t: {"start": jn.TrainState.create(t.w, optax.sgd(0.1))}, "another kind of optimiser"),
+        (lambda t: {"start": {**t.w, "count": 1}}, "parameter count is int32"),
+        (
+            lambda t: {"batches": [(t.x[:3], t.y[:2]), (t.x[:3], t.y[:1])], "objective": lambda p, b: 0.0},
+            "has 3 or [12]",
+        ),
         (lambda t: {"devices": "gpu"}, "devices must be"),
     ],
 )
@@ -251,7 +307,7 @@ def test_an_error_upstream_arrives_with_the_state_and_leaves_no_thread(toy):
 
     with pytest.raises(OSError, match="the disk went away") as caught:
         fit(toy.loss, toy.w, optax.adam(0.05), jn.Dataset.from_generator(batches))
-    assert caught.value.state.step >= 3
+    assert caught.value.state.step == 4
     assert not [thread for thread in threading.enumerate() if thread.name == "jaxnet-prefetch"]
 
 

@@ -50,9 +50,7 @@ def test_early_stopping_says_what_it_lacks():
 
 def test_callbacks_get_each_report_and_may_end_the_run():
     seen = []
-    state, _ = climb(
-        callbacks=[lambda s, r: r["step"] == 2, lambda s, r: seen.append((float(s.params), r["val_loss"]))]
-    )
+    state, _ = climb(callbacks=[lambda s, r: s.step == 2, lambda s, r: seen.append((float(s.params), r["val_loss"]))])
     assert seen == [(1, 4), (2, 1)] and state.step == 2
 
 
@@ -96,6 +94,13 @@ def test_the_average_of_the_weights_follows_its_formula():
     assert jn.ema_params(state) == pytest.approx(np.average([1, 2, 3], weights=[0.25, 0.5, 1]))
     with pytest.raises(ValueError, match="with_ema"):
         jn.ema_params(jn.TrainState.create(0.0, optax.sgd(1.0)))
+
+
+def test_the_average_keeps_frozen_and_bfloat16_weights_exact():
+    params = {"frozen": 1.0, "still": jnp.ones((), jnp.bfloat16)}
+    optimizer = jn.with_ema(optax.add_decayed_weights(0.1, {"frozen": True, "still": False}))
+    state, _ = fit(lambda p, x: 0.0, params, optimizer, jn.Dataset.range(3000).batch(1), freeze="frozen")
+    assert jn.ema_params(state) == {"frozen": 1, "still": 1}
 
 
 def test_bfloat16_computes_in_it_and_keeps_float32_weights(toy):

@@ -46,7 +46,7 @@ def test_a_bad_gradient_under_a_finite_loss_is_named_at_its_own_step(tmp_path):
     batches = jn.Dataset.from_arrays(np.arange(300.0)[::-1] % 256).batch(1)
     with pytest.raises(jn.Diverged, match="step 44: .* The gradient of head/kernel is not finite") as caught:
         fit(loss, start, optax.sgd(1e-4), batches, checkpoint=jn.Checkpoints(tmp_path, every_seconds=0.001))
-    assert caught.value.state.step == 43
+    assert caught.value.state.step == jn.load(jn.Checkpoints(tmp_path).latest())["step"] == 43
     assert all(np.isfinite(jn.load(path)["params"]["head"]["kernel"]) for path in tmp_path.glob("*.safetensors"))
 
 
@@ -58,8 +58,24 @@ def test_a_signal_saves_and_the_run_goes_on_as_if_unbroken(toy, same, tmp_path, 
         run(checkpoint=tmp_path, callbacks=[lambda _, report: report["step"] == 4 and os.kill(os.getpid(), number)])
     assert signal.getsignal(number) == handler
     assert jn.load(jn.Checkpoints(tmp_path).latest())["step"] == 4
-    if number == signal.SIGINT:
-        assert caught.value.state.step == 4 and caught.value.history["step"] == [2, 4]
-    else:
-        assert caught.value.code == 143
-    same(run(checkpoint=tmp_path), run())
+    assert caught.value.state.step == 4 and getattr(caught.value, "code", 143) == 143
+    reported = []
+    same(run(checkpoint=tmp_path, callbacks=[lambda _, report: reported.append(report["step"])]), run())
+    assert reported == [4, 6, 8, 9]
+
+
+def test_a_second_ctrl_c_does_not_cost_the_save(toy, tmp_path, monkeypatch):
+    def interrupt(*_):
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr("os.fsync", interrupt)
+    with pytest.raises(jn.Interrupted):
+        fit(toy.loss, toy.w, optax.sgd(0.1), toy.even, checkpoint=tmp_path, callbacks=[interrupt])
+    assert jn.load(jn.Checkpoints(tmp_path).latest())["step"] == 3
+
+
+def test_a_class_weight_of_zero_hides_no_bad_label():
+    model, batch = nn.Dense(3), (np.ones((2, 1)), np.array([1, 7]))
+    objective = jn.supervised(model, partial(jn.losses.cross_entropy, class_weights=[0, 1, 1]))
+    with pytest.raises(jn.Diverged, match="label 7"):
+        fit(objective, model.init(jax.random.key(0), batch[0]), optax.sgd(0.1), [batch])
