@@ -1,5 +1,7 @@
 """The `jaxnet` command."""
 
+import atexit
+import gc
 import sys
 
 from jaxnet.cli.app import app
@@ -9,6 +11,9 @@ _USER_MISTAKES = (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryErr
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command, and exit. A user's mistake is one message, with no traceback unless PYTHONDEVMODE is set."""
+    if arguments is None:  # the process is ours: spare it collections during imports and tracing, and at exit
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     if hasattr(sys.stdout, "reconfigure"):  # so that no class name is too much for the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,6 @@
 """Data sets known by name: where they are looked for, and where they are downloaded from."""
 
+import importlib.metadata
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,10 +74,11 @@ NAMES = ("digits", *DOWNLOADS)
 
 def read_digits() -> Examples:
     """Read scikit-learn's 1,797 handwritten digits of 8×8 pixels, stretched from 0..16 to 0..255."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return Examples({"train": (np.round(digits.images * 255 / 16).astype(np.uint8), digits.target)}, "multiclass")
+    # Straight from its file: importing scikit-learn takes longer than training on the digits does.
+    file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), np.int32, delimiter=",")
+    images = np.round(rows[:, :-1] * 255 / 16).astype(np.uint8).reshape(-1, 8, 8)
+    return Examples({"train": (images, rows[:, -1])}, "multiclass")
 
 
 def cache_folder() -> Path:

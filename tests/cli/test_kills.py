@@ -16,18 +16,18 @@ KILLS = int(os.environ.get("JAXNET_KILLS", "5"))
 PATIENCE = 300  # seconds
 
 
-def wait_for(condition, process):
+def wait_for(condition, process, pause=0.02):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert process.is_alive(), "the run ended before it was killed"
         assert time.monotonic() < deadline
-        time.sleep(0.0005)
+        time.sleep(pause)
 
 
 def freeze_inside_a_save(process, folder):
     """Stop the process at a moment when a checkpoint is half written."""
     while True:
-        wait_for(lambda: unfinished(folder), process)
+        wait_for(lambda: unfinished(folder), process, pause=0.001)
         os.kill(process.pid, signal.SIGSTOP)
         time.sleep(0.05)
         if unfinished(folder):
@@ -48,13 +48,13 @@ def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypat
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     # Each start is a process of its own, forked from one that has done the slow imports and nothing else.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["jaxnet.cli.training", "jaxnet.training.fitting", "jaxnet.models"])
+    processes.set_forkserver_preload(["pytest", "jaxnet.cli.training", "jaxnet.training.fitting"])
     rng, data = random.Random(0), np.random.default_rng(0)
     np.savez(tmp_path / "data.npz", x=data.integers(0, 256, (100, 8, 8), np.uint8), y=data.integers(0, 3, 100))
     folder = tmp_path / "killed"
 
     def start(out, *flags):
-        recipe = ["--model", "cnn", "--batch-size", "6", "--epochs", str(KILLS + 5), "--device", "cpu"]
+        recipe = ["--model", "cnn", "--batch-size", "6", "--epochs", str(2 * KILLS + 5), "--device", "cpu"]
         process = processes.Process(
             target=main, args=(["train", str(tmp_path / "data.npz"), *recipe, "--out", str(out), *flags],), daemon=True
         )
@@ -78,7 +78,7 @@ def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypat
         if kill % 5 == 3:  # while it starts, or reads a checkpoint
             time.sleep(rng.uniform(0, 0.5))
         else:
-            goal = saved_step(folder) + rng.randint(1, 8)
+            goal = saved_step(folder) + rng.randint(1, 6)
             wait_for(lambda goal=goal: saved_step(folder) >= goal, process)
             if kill % 2:
                 time.sleep(rng.uniform(0, 0.02))
