@@ -108,7 +108,7 @@ class Engine:
             feeds["validation data"] = self.task.validation, 0
         programs = {**self.task.programs, "objective or model": lambda: self.runner.prepare(state, block).traced.closed}
         step = partial(self.runner.run, block=block, start=0, stop=1)
-        return Identity(facts, state, feeds, programs if settings.identity is None else {}, step)
+        return Identity(facts, state, self.placement.mesh, feeds, programs if settings.identity is None else {}, step)
 
     def _train_or_rescue(self) -> None:
         try:

@@ -1,8 +1,8 @@
 """Telling whether a checkpoint belongs to this run.
 
 Shapes, seed, data and starting point are always compared. The objective and the optimiser are compared by their traced
-programs. Those change with JAX, Optax, jaxnet and the platform, so across such a change the result of two steps is
-compared instead.
+programs. Those change with JAX, Optax, jaxnet, the platform and the mesh, so across such a change the result of two
+steps is compared instead.
 """
 
 import itertools
@@ -40,6 +40,7 @@ class Identity:
     Attributes:
         facts: Values that must be equal, under the names that an error gives them.
         start: The state before the first step.
+        mesh: The devices, for which layers may trace other forms.
         feeds: The data by name, each with the number of its first pass.
         programs: Makers of the traced programs, by name. Empty where the user's own settings stand in for them.
         step: Takes one step on the first batch, giving the state and the metrics.
@@ -47,6 +48,7 @@ class Identity:
 
     facts: Mapping[str, Any]
     start: PyTree
+    mesh: jax.sharding.Mesh
     feeds: Mapping[str, tuple[Feed, int]]
     programs: Mapping[str, Callable[[], core.ClosedJaxpr]]
     step: Callable[[PyTree], tuple[PyTree, Mapping[str, Any]]]
@@ -60,6 +62,7 @@ class Identity:
             "data": {name: _data_facts(feed, epoch) for name, (feed, epoch) in self.feeds.items()},
             "first_batches": {name: _batch_digest(feed.first_batch(at)) for name, (feed, at) in self.feeds.items()},
             "toolchain": _toolchain(),
+            "mesh": dict(self.mesh.shape),
             "programs": {name: _program_digest(traced()) for name, traced in self.programs.items()},
             "trial": self._trial() if self.programs else None,
         }
@@ -90,7 +93,8 @@ class Identity:
             if stored["first_batches"][name] != first and _batch_digest(feed.first_batch(epoch, anew=True)) == first:
                 return name
         name = _first_differing(stored["programs"], ours["programs"])
-        if not name or stored["toolchain"] == ours["toolchain"] or None in (stored["trial"], ours["trial"]):
+        alike = stored["toolchain"] == ours["toolchain"] and (name == "optimiser" or stored["mesh"] == ours["mesh"])
+        if not name or alike or None in (stored["trial"], ours["trial"]):
             return name
         comparable = stored["first_batches"]["data"] == ours["first_batches"]["data"]
         if comparable and not np.allclose(stored["trial"], ours["trial"], rtol=[0.01, 0.05], atol=0):
