@@ -1,5 +1,6 @@
 """Convolution: the vendor's kernel on an accelerator, and on a CPU the form that suits the kernel and the channels."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnet.ops.forms import Backward, Forward, widened, with_cpu_form
-from jaxnet.ops.lanes import Keep, map_runs
 from jaxnet.ops.patches import Patches
-from jaxnet.ops.windows import Axes, Axis, Padding, Sizes, sliding
+from jaxnet.ops.windows import Axes, Axis, Padding, Sizes, excerpt, sliding
 from jaxnet.ops.winograd import Winograd
 
 Form = Patches | Winograd
+MOST_BYTES = 32 << 20
 
 
 def conv(
@@ -58,29 +59,57 @@ def _form(axes: Axes, groups: int, inputs: int, outputs: int) -> Form:
     return Winograd(axes, int(os.environ.get("TILE", 4))) if simple and min(inputs, outputs) >= 16 else Patches(axes, groups)
 
 
-def _in_runs(form: Form, function: Callable, kernel: Array, xs: Any) -> tuple[Any, Any]:
-    # Every run reads all the weights, so its products should have more rows than they have.
-    least = -(-int(os.environ.get("RO", 2)) * kernel.shape[-1] // form.rows)
-    weights, xs = form.weights(widened(kernel)), jax.tree.map(widened, xs)
-    return map_runs(function, weights, xs, form.rows * form.width(kernel) * weights.dtype.itemsize, least)
+def _slices(form: Form, kernel: Array, images: int) -> int:
+    """Return into how many slices to cut the batch, so that a form's expanded input stays within `MOST_BYTES`."""
+    if not isinstance(images, int) or jax.device_count() > 1:  # slices would cut across the devices' shares
+        return 1
+    most = max(1, max(MOST_BYTES // 4, 4 * math.prod(jax.eval_shape(form.weights, kernel).shape)) // (form.rows * form.width(kernel)))
+    fewest = -(-images // most)
+    return next((count for count in range(fewest, 2 * fewest) if images % count == 0), fewest)
 
 
-def _apply(form: Form, x: Array, kernel: Array) -> Array:
-    return _in_runs(form, lambda weights, x, keep: (form.apply(weights, x, keep), None), kernel, x)[0].astype(x.dtype)
+def _map_slices(function: Callable, arrays: Any, slices: int, total: Any = None) -> tuple[Array, Any]:
+    """Run `function(slice) -> (y, part)` on slices of the batch. Join the ys, and add the parts to `total`."""
+    images = jax.tree.leaves(arrays)[0].shape[0]
+
+    def cut(x: Array) -> Array:
+        return excerpt(x, {0: (0, images + -images % slices)}).reshape(slices, -1, *x.shape[1:])
+
+    def step(total: Any, arrays: Any) -> tuple[Any, Array]:
+        y, part = function(arrays)
+        return jax.tree.map(jnp.add, total, part), y
+
+    total, ys = lax.scan(step, total, jax.tree.map(cut, arrays))
+    return ys.reshape(-1, *ys.shape[2:])[:images], total
 
 
-def _gradients(form: Form, x: Array | None, kernel: Array, dy: Array, wanted: tuple[bool, ...]) -> tuple:
-    def gradients(weights: Array, run: tuple, keep: Keep) -> tuple:
-        return form.gradients(weights, *run, keep, of_input=wanted[0])
+def _apply(form: Form, x: Array, kernel: Array) -> tuple[Array, tuple]:
+    """Convolve. Also return what `_gradients` needs: the expanded input if that is small, else the input."""
+    weights = form.weights(widened(kernel))
+    if (slices := _slices(form, kernel, x.shape[0])) == 1:
+        expanded = form.expand(weights, widened(x))
+        return form.apply(weights, expanded).astype(x.dtype), (kernel, weights, expanded)
+    y, _ = _map_slices(lambda x: (form.apply(weights, form.expand(weights, x)), None), widened(x), slices)
+    return y.astype(x.dtype), (kernel, weights, widened(x))
 
-    dx, dweights = _in_runs(form, gradients, kernel, (x if wanted[1] else None, dy))
-    dkernel = jax.linear_transpose(form.weights, widened(kernel))(dweights)[0] if wanted[1] else None
-    return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))
+
+def _gradients(form: Form, saved: tuple, dy: Array, _: tuple = ()) -> tuple[Array, Array | None]:
+    kernel, weights, x = saved
+    if (slices := _slices(form, kernel, dy.shape[0])) == 1:
+        dx, dweights = form.gradients(weights, x, widened(dy))
+    else:
+
+        def gradients(pair: tuple) -> tuple:
+            return form.gradients(weights, None if x is None else form.expand(weights, pair[0]), pair[1])
+
+        dx, dweights = _map_slices(gradients, (x, widened(dy)), slices, None if x is None else jnp.zeros_like(weights))
+    dkernel = None if x is None else jax.linear_transpose(form.weights, widened(kernel))(dweights)[0].astype(dy.dtype)
+    return dx.astype(dy.dtype), dkernel
 
 
 def _passes(axes: Axes, groups: int, kernel: Array) -> tuple[Forward, Backward]:
     form = _form(axes, groups, *kernel.shape[-2:])
-    return lambda *arrays: (_apply(form, *arrays), arrays), lambda arrays, *rest: _gradients(form, *arrays, *rest)
+    return partial(_apply, form), partial(_gradients, form)
 
 
 def _transposed_passes(axes: Axes, groups: int, kernel: Array, spread: Sizes) -> tuple[Forward, Backward]:
@@ -97,11 +126,13 @@ def _transposed_passes(axes: Axes, groups: int, kernel: Array, spread: Sizes) ->
         return flipped.swapaxes(-1, -3).reshape(*window, kernel.shape[-1] // groups, -1)
 
     def forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
-        return _gradients(form, None, turned(kernel), x, (True, False))[0][every], (x, turned(kernel))
+        kernel = turned(kernel)
+        return _gradients(form, (kernel, form.weights(widened(kernel)), None), x)[0][every], (x, kernel)
 
     def backward(saved: tuple[Array, Array], dy: Array, _: tuple) -> tuple[Array, Array]:
         (x, kernel), gaps = saved, [(0, (m.size - 1) % a.stride, a.stride - 1) for a, m in zip(axes, mirrored, strict=True)]
         dy = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
-        return _apply(form, dy, kernel), turned(_gradients(form, dy, kernel, x, (False, True))[1])
+        dx, saved = _apply(form, dy, kernel)
+        return dx, turned(_gradients(form, saved, x)[1])
 
     return forward, backward

@@ -29,7 +29,7 @@ Lane = tuple[Body, Callable[[], Any]]
 def cores() -> int:
     """The number of cores that one program has to itself."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(os.environ.get("CORES", allowed)) if jax.device_count() == 1 else 1
+    return allowed if jax.device_count() == 1 else 1
 
 
 def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool = False, lanes: bool) -> tuple[Any, Any]:
@@ -61,48 +61,6 @@ def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool
         return jax.tree.map(partial(_joined, 0), *carries), jax.tree.map(partial(_joined, 1), *ys)
 
     return (_unless_mapped(fast, plain) if lanes else plain)(shared, carry, xs)
-
-
-def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_rows: int) -> tuple[Any, Any]:
-    """Apply `function(shared, run, keep) -> (ys, sums)` to runs of the rows of `xs`. Join the ys and add the sums.
-
-    A run's largest array, of `row_bytes` per row, is to fit a core's own cache; with more than two cores, or one, the
-    cache that they share. A run has `least_rows` if the batch does. Rows of zeros must add nothing to the sums.
-    """
-    rows, lanes = jax.tree.leaves(xs)[0].shape[0], 2 if cores() == 2 else 1
-    most = max(least_rows, (int(os.environ.get("OWN", 256)) << 10 if lanes == 2 else 16 << 20) // row_bytes, 1)
-    if not isinstance(rows, int) or rows <= most or jax.device_count() > 1:
-        return function(shared, xs, stored)
-    steps = -(-rows // (most * lanes))
-    steps = next((even for even in range(steps, 2 * steps) if rows % (even * lanes) == 0), steps)
-    length = -(-rows // (steps * lanes))
-    run_function = jax.jit(partial(function, keep=stored))
-
-    def lane(shared: Any, runs: Any, first: int, count: int) -> Lane:
-        def body(step: Array, state: tuple, keep: Keep) -> tuple:
-            ys, sums = function(shared, _read(runs, first + step), keep)
-            return _write(state[0], ys, step), jax.tree.map(jnp.add, state[1], sums)
-
-        def start() -> tuple:
-            ys, sums = run_function.eval_shape(shared, _read(runs, 0))
-            return jax.tree.map(lambda y: jnp.zeros((count, *y.shape), y.dtype), ys), jax.tree.map(jnp.zeros_like, sums)
-
-        return body, start
-
-    def plain(shared: Any, runs: Any) -> tuple[Any, Any]:
-        body, start = lane(shared, runs, 0, lanes * steps)
-        return lax.fori_loop(0, lanes * steps, partial(body, keep=stored), start())
-
-    def fast(shared: Any, runs: Any) -> tuple[Any, Any]:
-        ys, sums = zip(*_side_by_side(steps, lane(shared, runs, 0, steps), lane(shared, runs, steps, steps)), strict=True)
-        return jax.tree.map(partial(_joined, 0), *ys), jax.tree.map(jnp.add, *sums)
-
-    def cut(x: Array) -> Array:
-        x = jnp.pad(x, [(0, lanes * steps * length - rows)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(lanes * steps, length, *x.shape[1:])
-
-    ys, sums = (_unless_mapped(fast, plain) if lanes == 2 else plain)(shared, jax.tree.map(cut, xs))
-    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:rows], ys), sums
 
 
 def _read(tree: Any, index: Array | int) -> Any:

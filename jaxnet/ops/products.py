@@ -20,18 +20,25 @@ def dense(x: Array, kernel: Array) -> Array:
     def backward(saved: tuple[Array, Array], dy: Array, _: tuple) -> tuple[Array, Array]:
         (rows, kernel), drows = saved, dy.reshape(-1, dy.shape[-1])
         dx = product("po,io->pi", drows, kernel).astype(dy.dtype)
-        return dx.reshape(*dy.shape[:-1], kernel.shape[0]), weight_gradient(rows, drows)
+        return dx.reshape(*dy.shape[:-1], kernel.shape[0]), weight_gradient(rows, drows).astype(dy.dtype)
 
     return with_cpu_form(jnp.matmul, forward, backward, x, kernel)
 
 
 def weight_gradient(x: Array, dy: Array) -> Array:
     """Return `x.mT @ dy`. XLA's own form of it runs at half speed, so the narrower operand is transposed first."""
-    if os.environ.get("WG") == "n":
-        return product("pi,po->io", x, dy).astype(x.dtype)
-    if x.shape[1] > dy.shape[1] and not (isinstance(x.shape[0], int) and x.shape[0] <= dy.shape[1]):
-        return stored(weight_gradient(dy, x)).T
-    return product("ip,po->io", stored(x.T), dy).astype(x.dtype)
+    rows, inputs, outputs = *x.shape[-2:], dy.shape[-1]
+    if os.environ.get("WG" if x.ndim == 2 else "WGB") == "n":
+        return stored(product("...pi,...po->...io", x, dy))
+    if inputs > outputs and not (isinstance(rows, int) and rows <= outputs):
+        return weight_gradient(dy, x).mT
+    return stored(product("...ip,...po->...io", stored(x.mT), dy))
+
+
+def run_length(count: int, most: int) -> int:
+    """Return the longest length up to `most` that divides `count`; all of `count` if none is near, or it is symbolic."""
+    lengths = range(most, most // 4, -1) if isinstance(count, int) else ()
+    return next((length for length in lengths if count % length == 0), count)
 
 
 def embed(table: Array, ids: Array) -> Array:

@@ -99,7 +99,7 @@ def unfold(x: Array, axes: Axes) -> Array:
     return lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*(a.dilation for a in axes), 1))
 
 
-def fold(windows: Array, axes: Axes, keep: Callable[[Array], Array]) -> Array:
+def fold(windows: Array, axes: Axes) -> Array:
     """Add each element of `windows` to the place it came from: the transpose of `padded` and then `unfold`."""
     rank = len(axes)
     gaps = [(0, 0, 0)] * (rank + 1) + [(0, 0, axis.dilation - 1) for axis in axes] + [(0, 0, 0)]
@@ -109,7 +109,7 @@ def fold(windows: Array, axes: Axes, keep: Callable[[Array], Array]) -> Array:
     def term(shifts: dict[int, tuple[int, int]], starts: Sizes) -> Array:
         return excerpt(windows, shifts | {2 * i + 2: (starts[i], axis.stride) for i, axis in enumerate(axes)})
 
-    return _add_overlaps(term, axes, keep)
+    return _add_overlaps(term, axes)
 
 
 def spread(y: Array, axes: Axes, winners: Array | None = None) -> Array:
@@ -120,15 +120,19 @@ def spread(y: Array, axes: Axes, winners: Array | None = None) -> Array:
     def term(shifts: dict[int, tuple[int, int]], starts: Sizes) -> Array:
         offsets = np.ix_(*(np.arange(start, start + axis.stride) for start, axis in zip(starts, axes, strict=True)))
         inside = reduce(np.logical_and, [(at >= 0) & (at < taps) for at, taps in zip(offsets, window, strict=True)])
-        places = np.where(inside, np.ravel_multi_index(offsets, window, mode="clip"), -1).astype(np.int8)
+        places = np.where(inside, np.ravel_multi_index(offsets, window, mode="clip"), -1).astype(np.float32)
         places = np.expand_dims(places, (*range(0, 2 * len(axes) + 1, 2),))
-        chosen = places >= 0 if winners is None else places == excerpt(jnp.expand_dims(winners, new_axes), shifts)
-        return excerpt(jnp.expand_dims(y, new_axes), shifts) * chosen.astype(y.dtype)  # a select becomes a branch
+        values = excerpt(jnp.expand_dims(y, new_axes), shifts)
+        if winners is None:
+            return values * (places >= 0)
+        # Arithmetic, because a comparison here becomes a branch for every element.
+        distance = excerpt(jnp.expand_dims(winners, new_axes), shifts).astype(np.float32) - places
+        return values * jnp.maximum(1 - abs(distance), 0).astype(y.dtype)
 
-    return _add_overlaps(term, axes, stored)
+    return _add_overlaps(term, axes)
 
 
-def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes, keep: Callable) -> Array:
+def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes) -> Array:
     """Sum terms of shape (N, blocks, stride, blocks, stride, ..., C), one for each way a window overlaps a block.
 
     Each block reads from its few windows, because XLA's scatter and its padding between elements are slow on a CPU.
@@ -138,6 +142,6 @@ def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], ax
         shifts, starts = zip(*overlap, strict=True)
         if all(-start % axis.dilation < axis.stride for start, axis in zip(starts, axes, strict=True)):
             terms.append(term({2 * i + 1: (shifts[i], axis.blocks) for i, axis in enumerate(axes)}, starts))
-    blocks = keep(sum(terms[1:], terms[0]))
+    blocks = stored(sum(terms[1:], terms[0]))
     blocks = blocks.reshape(blocks.shape[0], *(axis.blocks * axis.stride for axis in axes), blocks.shape[-1])
     return excerpt(blocks, {i: (0, axis.size) for i, axis in enumerate(axes, 1)})
