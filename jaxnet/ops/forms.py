@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Arrays = Sequence[Array]
+Keep = Callable[[Array], Array]  # `stored`, or its counterpart inside a lane
 Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[[Any, Any, tuple[bool, ...]], Sequence[Array | None]]
 

@@ -19,9 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import stored
+from jaxnet.ops.forms import Keep, stored
+from jaxnet.ops.windows import excerpt
 
-Keep = Callable[[Array], Array]
+_UNSIGNED = {"allow_negative_indices": False}
 Body = Callable[[Array, Any, Keep], Any]
 Lane = tuple[Body, Callable[[], Any]]
 
@@ -61,6 +62,49 @@ def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool
         return jax.tree.map(partial(_joined, 0), *carries), jax.tree.map(partial(_joined, 1), *ys)
 
     return (_unless_mapped(fast, plain) if lanes else plain)(shared, carry, xs)
+
+
+def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_rows: int) -> tuple[Any, Any]:
+    """Apply `function(shared, run, keep) -> (ys, sums)` to runs of the rows of `xs`. Join the ys and add the sums.
+
+    A run's largest array, of `row_bytes` per row, is to fit a core's own cache; with more than two cores, or one, the
+    cache that they share. A run has `least_rows` if the batch does. Rows of zeros must add nothing to the sums.
+    """
+    rows, lanes = jax.tree.leaves(xs)[0].shape[0], 2 if cores() == 2 else 1
+    most = max(least_rows, (int(os.environ.get("OWN", 256)) << 10 if lanes == 2 else 16 << 20) // row_bytes, 1)
+    if not isinstance(rows, int) or rows <= most or jax.device_count() > 1:
+        return function(shared, xs, stored)
+    steps = -(-rows // (most * lanes))
+    steps = next((even for even in range(steps, 2 * steps) if rows % (even * lanes) == 0), steps)
+    length = -(-rows // (steps * lanes))
+
+    def lane(shared: Any, xs: Any, first: int, count: int) -> Lane:
+        def run(index: Array | int) -> Any:
+            return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * length, length, **_UNSIGNED), xs)
+
+        def body(step: Array, state: tuple, keep: Keep) -> tuple:
+            ys, sums = function(shared, run(first + step), keep)
+            write = partial(lax.dynamic_update_slice_in_dim, start_index=step * length, axis=0, **_UNSIGNED)
+            return jax.tree.map(write, state[0], ys), jax.tree.map(jnp.add, state[1], sums)
+
+        def start() -> tuple:
+            ys, sums = shapes
+            return jax.tree.map(lambda y: jnp.zeros((count * length, *y.shape[1:]), y.dtype), ys), jax.tree.map(jnp.zeros_like, sums)
+
+        return body, start
+
+    def plain(shared: Any, xs: Any) -> tuple[Any, Any]:
+        body, start = lane(shared, xs, 0, lanes * steps)
+        return lax.fori_loop(0, lanes * steps, partial(body, keep=stored), start())
+
+    def fast(shared: Any, xs: Any) -> tuple[Any, Any]:
+        ys, sums = zip(*_side_by_side(steps, lane(shared, xs, 0, steps), lane(shared, xs, steps, steps)), strict=True)
+        return jax.tree.map(partial(_joined, 0), *ys), jax.tree.map(jnp.add, *sums)
+
+    xs = jax.tree.map(lambda x: excerpt(x, {0: (0, lanes * steps * length)}), xs)
+    shapes = jax.eval_shape(lambda: function(shared, jax.tree.map(lambda x: x[:length], xs), stored))
+    ys, sums = (_unless_mapped(fast, plain) if lanes == 2 else plain)(shared, xs)
+    return jax.tree.map(lambda y: y[:rows], ys), sums
 
 
 def _read(tree: Any, index: Array | int) -> Any:
@@ -116,7 +160,7 @@ def _side_by_side(steps: int, *lanes: Lane) -> list[Any]:
         return lax.while_loop(lambda loop: loop[0], lambda loop: advance(*loop[1:3]), (zero < steps, zero, state, spare))
 
     def both() -> tuple[list[Any], Array]:
-        ready = [[apart(lambda i=i: one + i) for i in range(first, first + 5)] for first in (0, 5)]
+        ready = [[lax.switch(one, [lambda: np.int32(0), lambda i=i: np.int32(i + 1)]) for i in range(first, first + 5)] for first in (0, 5)]
         loops = [run(*lane, after(five)) for lane, five in zip(lanes, ready, strict=True)]
         return [loop[2] for loop in loops], after((loops, ready))
 

@@ -1,14 +1,13 @@
 """Convolution as a matrix product over patches, for any rank, stride, dilation and group count."""
 
 import math
-import os
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.forms import stored
-from jaxnet.ops.products import run_length, weight_gradient
-from jaxnet.ops.windows import Axes, fold, padded, unfold
+from jaxnet.ops.forms import Keep
+from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.windows import Axes, Sizes, fold, padded, unfold
 
 
 class Patches:
@@ -23,27 +22,28 @@ class Patches:
     def weights(self, kernel: Array) -> Array:
         return self._by_group(kernel).reshape(self.groups, -1, kernel.shape[-1] // self.groups)
 
-    def expand(self, weights: Array, x: Array) -> Array:
-        patches = stored(self._by_group(unfold(stored(padded(x, self.axes)), self.axes)))
+    def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
+        return self._merged(dweights, *shape[:-1])
+
+    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
+        return self._merged(keep(self._patches(x, keep) @ weights), x.shape[0], *self.counts)
+
+    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+        images, dx = dy.shape[0], None
+        dy = keep(self._by_group(dy)).reshape(self.groups, -1, transposed.shape[1])
+        if of_input:
+            dpatches = keep(dy @ transposed)
+            dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, keep)
+        return dx, None if x is None else weight_gradient(self._patches(x, keep), dy, keep)
+
+    def _patches(self, x: Array, keep: Keep) -> Array:
+        patches = keep(self._by_group(unfold(keep(padded(x, self.axes)), self.axes)))
         return patches.reshape(self.groups, x.shape[0] * self.rows, -1)
-
-    def apply(self, weights: Array, patches: Array) -> Array:
-        return self._merged(patches @ weights, *self.counts)
-
-    def gradients(self, weights: Array, patches: Array | None, dy: Array) -> tuple[Array, Array | None]:
-        dy = stored(self._by_group(dy)).reshape(self.groups, -1, weights.shape[-1])
-        dx = fold(self._merged(dy @ weights.mT, *self.counts, *self.window), self.axes)
-        if patches is None:
-            return dx, None
-        length = run_length(dy.shape[1], max(int(os.environ.get("RUN", 256)), 4 * min(weights.shape[1:])))
-        runs = (x.reshape(self.groups, -1, length, x.shape[-1]) for x in (patches, dy))
-        return dx, weight_gradient(*runs).sum(1)
 
     def _by_group(self, x: Array) -> Array:
         """(..., C) to (groups, ..., C / groups)."""
         return x if self.groups == 1 else jnp.moveaxis(x.reshape(*x.shape[:-1], self.groups, -1), -2, 0)
 
-    def _merged(self, x: Array, *middle: int) -> Array:
-        """(groups, rows, columns) to (N, *middle, C)."""
-        x = x.reshape(self.groups, x.shape[1] // self.rows, *middle, -1)
-        return jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1)
+    def _merged(self, x: Array, *leading: int) -> Array:
+        """(groups, ...) to (*leading, C)."""
+        return jnp.moveaxis(x.reshape(self.groups, *leading, -1), 0, -2).reshape(*leading, -1)

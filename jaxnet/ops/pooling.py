@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import Backward, Forward, stored, widened, with_cpu_form
+from jaxnet.ops.forms import Backward, Forward, Keep, stored, widened, with_cpu_form
 from jaxnet.ops.windows import Axes, Padding, Sizes, padded, sliding, spread, taps
 
 MOST_TAPS = 64  # the CPU forms write out one term per tap
@@ -29,29 +29,36 @@ def avg_pool(x: Array, window: Sizes, stride: Sizes, padding: Padding) -> Array:
     return _avg_pool(x, sliding(x.shape[1:-1], window, stride, padding))
 
 
-def _pool(x: Array, axes: Axes, forward: Forward, backward: Backward, operation: Callable, identity: float) -> Array:
-    def native(x: Array) -> Array:
-        window, stride, pairs = zip(*((a.taps, a.stride, (a.before, a.after)) for a in axes), strict=True)
-        return lax.reduce_window(x, identity, operation, (1, *window, 1), (1, *stride, 1), ((0, 0), *pairs, (0, 0)))
+def reduce_windows(x: Array, axes: Axes, operation: Callable = lax.max, identity: float = -np.inf) -> Array:
+    window, stride, pairs = zip(*((a.taps, a.stride, (a.before, a.after)) for a in axes), strict=True)
+    return lax.reduce_window(x, identity, operation, (1, *window, 1), (1, *stride, 1), ((0, 0), *pairs, (0, 0)))
 
-    suitable = math.prod(axis.taps for axis in axes) <= MOST_TAPS and all(axis.count for axis in axes)
-    return with_cpu_form(native, forward, backward, x) if suitable else native(x)
+
+def has_cpu_form(axes: Axes) -> bool:
+    return math.prod(axis.taps for axis in axes) <= MOST_TAPS and all(axis.count for axis in axes)
+
+
+def _pool(x: Array, axes: Axes, forward: Forward, backward: Backward, operation: Callable, identity: float) -> Array:
+    native = partial(reduce_windows, axes=axes, operation=operation, identity=identity)
+    return with_cpu_form(native, forward, backward, x) if has_cpu_form(axes) else native(x)
+
+
+def largest(x: Array, axes: Axes, keep: Keep) -> tuple[Array, Array]:
+    """Return the largest value of each window, and its place in the window."""
+    best, *others = taps(padded(x, axes, -np.inf), axes)
+    winner = jnp.zeros(best.shape, jnp.int8)
+    for place, other in enumerate(others, 1):
+        wins = (other > best) | jnp.isnan(other)
+        best, winner = lax.select(wins, other, best), jnp.where(wins, place, winner)
+    return keep(best), keep(winner)
 
 
 @partial(jax.jit, static_argnums=1)
 def _max_pool(x: Array, axes: Axes) -> Array:
-    def forward(x: Array) -> tuple[Array, Array]:
-        best, *others = taps(padded(x, axes, -np.inf), axes)
-        winner = jnp.zeros(best.shape, jnp.int8)
-        for place, other in enumerate(others, 1):
-            wins = (other > best) | jnp.isnan(other)
-            best, winner = lax.select(wins, other, best), jnp.where(wins, place, winner)
-        return stored(best), stored(winner)
+    def backward(winners: Array, dy: Array, _: tuple) -> tuple[Array]:
+        return (spread(stored(dy), axes, stored, winners),)
 
-    def backward(winner: Array, dy: Array, _: tuple) -> tuple[Array]:
-        return (spread(stored(dy), axes, winner),)
-
-    return _pool(x, axes, forward, backward, lax.max, -np.inf)
+    return _pool(x, axes, partial(largest, axes=axes, keep=stored), backward, lax.max, -np.inf)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -61,7 +68,7 @@ def _avg_pool(x: Array, axes: Axes) -> Array:
         return stored(sum(others, first)), ()
 
     total = _pool(
-        widened(x), axes, forward, lambda _, dy, __: (spread(dy, axes),), lax.add, 0.0
+        widened(x), axes, forward, lambda _, dy, __: (spread(dy, axes, stored),), lax.add, 0.0
     )
     counts = np.ones(())
     for axis in axes:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.forms import product, stored, with_cpu_form
+from jaxnet.ops.forms import Keep, product, stored, with_cpu_form
 
 
 @jax.jit
@@ -25,20 +25,14 @@ def dense(x: Array, kernel: Array) -> Array:
     return with_cpu_form(jnp.matmul, forward, backward, x, kernel)
 
 
-def weight_gradient(x: Array, dy: Array) -> Array:
+def weight_gradient(x: Array, dy: Array, keep: Keep = stored) -> Array:
     """Return `x.mT @ dy`. XLA's own form of it runs at half speed, so the narrower operand is transposed first."""
     rows, inputs, outputs = *x.shape[-2:], dy.shape[-1]
-    if os.environ.get("WG" if x.ndim == 2 else "WGB") == "n":
-        return stored(product("...pi,...po->...io", x, dy))
+    if os.environ.get("WG" if keep is stored else "WGB") == "n":
+        return keep(product("...pi,...po->...io", x, dy))
     if inputs > outputs and not (isinstance(rows, int) and rows <= outputs):
-        return weight_gradient(dy, x).mT
-    return stored(product("...ip,...po->...io", stored(x.mT), dy))
-
-
-def run_length(count: int, most: int) -> int:
-    """Return the longest length up to `most` that divides `count`; all of `count` if none is near, or it is symbolic."""
-    lengths = range(most, most // 4, -1) if isinstance(count, int) else ()
-    return next((length for length in lengths if count % length == 0), count)
+        return weight_gradient(dy, x, keep).mT
+    return keep(product("...ip,...po->...io", keep(x.mT), dy))
 
 
 def embed(table: Array, ids: Array) -> Array:

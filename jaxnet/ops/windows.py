@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import stored
+from jaxnet.ops.forms import Keep
 
 Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
@@ -99,7 +99,7 @@ def unfold(x: Array, axes: Axes) -> Array:
     return lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*(a.dilation for a in axes), 1))
 
 
-def fold(windows: Array, axes: Axes) -> Array:
+def fold(windows: Array, axes: Axes, keep: Keep) -> Array:
     """Add each element of `windows` to the place it came from: the transpose of `padded` and then `unfold`."""
     rank = len(axes)
     gaps = [(0, 0, 0)] * (rank + 1) + [(0, 0, axis.dilation - 1) for axis in axes] + [(0, 0, 0)]
@@ -109,10 +109,10 @@ def fold(windows: Array, axes: Axes) -> Array:
     def term(shifts: dict[int, tuple[int, int]], starts: Sizes) -> Array:
         return excerpt(windows, shifts | {2 * i + 2: (starts[i], axis.stride) for i, axis in enumerate(axes)})
 
-    return _add_overlaps(term, axes)
+    return _add_overlaps(term, axes, keep)
 
 
-def spread(y: Array, axes: Axes, winners: Array | None = None) -> Array:
+def spread(y: Array, axes: Axes, keep: Keep, winners: Array | None = None) -> Array:
     """Add each element of `y`, of shape (N, *counts, C), to all of its window, or to the place `winners` names."""
     new_axes = range(2, 2 * len(axes) + 1, 2)
     window = tuple(axis.taps for axis in axes)
@@ -129,10 +129,10 @@ def spread(y: Array, axes: Axes, winners: Array | None = None) -> Array:
         distance = excerpt(jnp.expand_dims(winners, new_axes), shifts).astype(np.float32) - places
         return values * jnp.maximum(1 - abs(distance), 0).astype(y.dtype)
 
-    return _add_overlaps(term, axes)
+    return _add_overlaps(term, axes, keep)
 
 
-def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes) -> Array:
+def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes, keep: Keep) -> Array:
     """Sum terms of shape (N, blocks, stride, blocks, stride, ..., C), one for each way a window overlaps a block.
 
     Each block reads from its few windows, because XLA's scatter and its padding between elements are slow on a CPU.
@@ -142,6 +142,6 @@ def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], ax
         shifts, starts = zip(*overlap, strict=True)
         if all(-start % axis.dilation < axis.stride for start, axis in zip(starts, axes, strict=True)):
             terms.append(term({2 * i + 1: (shifts[i], axis.blocks) for i, axis in enumerate(axes)}, starts))
-    blocks = stored(sum(terms[1:], terms[0]))
+    blocks = keep(sum(terms[1:], terms[0]))
     blocks = blocks.reshape(blocks.shape[0], *(axis.blocks * axis.stride for axis in axes), blocks.shape[-1])
     return excerpt(blocks, {i: (0, axis.size) for i, axis in enumerate(axes, 1)})

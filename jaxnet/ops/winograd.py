@@ -5,7 +5,6 @@ one matrix product per point, with up to four times fewer multiplications.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
@@ -14,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import stored
-from jaxnet.ops.products import run_length, weight_gradient
-from jaxnet.ops.windows import Axes, Axis, excerpt, padded
+from jaxnet.ops.forms import Keep
+from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.windows import Axes, Axis, Sizes, excerpt, padded
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 2 and -2
 
@@ -40,13 +39,11 @@ def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
     """Stack `matrix @ parts` along a new axis. XLA vectorises this form, but not a stack of separate sums."""
     shape = (*parts[0].shape[:axis], len(matrix), *parts[0].shape[axis:])
     others = [i for i in range(len(shape)) if i != axis]
-    if len(parts) == 4 and shape[-1] <= 16:  # LLVM unrolls so short a loop, and then vectorises the wrong one
-        matrix, parts = np.hstack([matrix[:, :2] / 4, matrix[:, :2] * 0.75, matrix[:, 2:]]), [*parts[:2], *parts]
     terms = [
         lax.mul(lax.broadcast_in_dim(column.astype(part.dtype), shape, [axis]), lax.broadcast_in_dim(part, shape, others))
         for column, part in zip(matrix.T, parts, strict=True)
     ]
-    return stored(reduce(lax.add, terms))
+    return reduce(lax.add, terms)
 
 
 @dataclass(frozen=True)
@@ -56,31 +53,34 @@ class _Tiling:
     axes: Axes
     matrices: tuple[np.ndarray, ...]
 
-    def to_points(self, x: Array, images: int) -> Array:
-        """(N, H, W, C) to (runs of `images` images, points, tiles in the run, C)."""
-        x = stored(padded(x, self.axes))
-        x = x.reshape(-1, images, *x.shape[1:])
-        for point_axis, axis in [(1, 2), (2, 4)]:
-            along = self.axes[point_axis - 1]
+    def to_points(self, x: Array, keep: Keep) -> Array:
+        """(N, H, W, C) to (points, tiles of all images, C)."""
+        if self.axes[0].taps == self.axes[0].stride and x.shape[-1] <= 16:
+            # Given so few channels and tiles that do not overlap, LLVM vectorises the wrong loop.
+            axes = tuple(replace(axis, taps=axis.taps + 2, after=axis.after + 2) for axis in self.axes)
+            return _Tiling(axes, tuple(np.pad(matrix, [(0, 0), (0, 2)]) for matrix in self.matrices)).to_points(x, keep)
+        x = keep(padded(x, self.axes))
+        for point_axis, axis in [(0, 1), (1, 3)]:
+            along = self.axes[point_axis]
             length = along.reach - along.taps + 1
             parts = [lax.slice_in_dim(x, i, i + length, along.stride, axis) for i in range(along.taps)]
-            x = _mix(self.matrices[point_axis - 1], parts, point_axis)
-        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], -1, x.shape[-1])
+            x = keep(_mix(self.matrices[point_axis], parts, point_axis))
+        return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
 
-    def from_points(self, x: Array) -> Array:
+    def from_points(self, x: Array, keep: Keep) -> Array:
         """The transpose of `to_points`: tiles that overlap are added."""
-        x = x.reshape(x.shape[0], *map(len, self.matrices), -1, *(along.count for along in self.axes), x.shape[-1])
-        for point_axis, axis in [(2, 4), (1, 2)]:
-            along, parts, columns = self.axes[point_axis - 1], [], []
+        x = x.reshape(*map(len, self.matrices), -1, *(along.count for along in self.axes), x.shape[-1])
+        for point_axis, axis in [(1, 3), (0, 1)]:
+            along, parts, columns = self.axes[point_axis], [], []
             for shift, start in along.overlaps():
-                for point, row in enumerate(self.matrices[point_axis - 1]):
+                for point, row in enumerate(self.matrices[point_axis]):
                     column = [row[i] if 0 <= i < len(row) else 0 for i in range(start, start + along.stride)]
                     if any(column):
                         parts.append(excerpt(lax.index_in_dim(x, point, point_axis, False), {axis: (shift, along.blocks)}))
                         columns.append(column)
-            x = _mix(np.array(columns).T, parts, axis + 1)
+            x = keep(_mix(np.array(columns).T, parts, axis + 1))
             x = x.reshape(*x.shape[:axis], along.blocks * along.stride, *x.shape[axis + 2 :])
-        return excerpt(x.reshape(-1, *x.shape[2:]), {1: (0, self.axes[0].size), 2: (0, self.axes[1].size)})
+        return excerpt(x, {1: (0, self.axes[0].size), 2: (0, self.axes[1].size)})
 
 
 class Winograd:
@@ -100,17 +100,13 @@ class Winograd:
     def weights(self, kernel: Array) -> Array:
         return jnp.tensordot(self.of_kernel.astype(kernel.dtype), kernel)
 
-    def expand(self, weights: Array, x: Array) -> Array:
-        return self.inputs.to_points(x, self._images(weights, x))
+    def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
+        return jnp.tensordot(np.moveaxis(self.of_kernel, 0, -1).astype(dweights.dtype), dweights, 1)
 
-    def apply(self, weights: Array, points: Array) -> Array:
-        return self.outputs.from_points(points @ jnp.broadcast_to(weights, (points.shape[0], *weights.shape)))
+    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
+        return self.outputs.from_points(keep(self.inputs.to_points(x, keep) @ weights), keep)
 
-    def gradients(self, weights: Array, points: Array | None, dy: Array) -> tuple[Array, Array | None]:
-        dy = self.outputs.to_points(dy, self._images(weights, dy))
-        dx = self.inputs.from_points(dy @ jnp.broadcast_to(stored(weights.mT), (dy.shape[0], *weights.mT.shape)))
-        return dx, None if points is None else weight_gradient(points, dy).sum(0)
-
-    def _images(self, weights: Array, x: Array) -> int:
-        """The images in a run: few, to stay in the cache, but with more tiles than the weights have rows."""
-        return run_length(x.shape[0], -(-max(int(os.environ.get("ROWS", 256)), int(os.environ.get("RO", 4)) * max(weights.shape[1:])) // self.rows))
+    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+        dy = self.outputs.to_points(dy, keep)
+        dx = self.inputs.from_points(keep(dy @ transposed), keep) if of_input else None
+        return dx, None if x is None else weight_gradient(self.inputs.to_points(x, keep), dy, keep)
