@@ -11,4 +11,17 @@ from jaxnet.ops.pooling import avg_pool, max_pool
 from jaxnet.ops.products import dense, embed
 from jaxnet.ops.recurrence import lstm, lstm_gates
 
-__all__ = ["attention", "avg_pool", "batch_norm", "conv", "dense", "dropout", "embed", "layer_norm", "lstm", "lstm_gates", "max_pool", "moments"]
+__all__ = [
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "conv",
+    "dense",
+    "dropout",
+    "embed",
+    "layer_norm",
+    "lstm",
+    "lstm_gates",
+    "max_pool",
+    "moments",
+]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnet.ops import pooling
+from jaxnet.ops.forms import Backward, Forward, with_form
+from jaxnet.ops.lanes import SHARED_CACHE, map_runs
+from jaxnet.ops.memory import Keep, stored, widened
+from jaxnet.ops.patches import Depthwise, Patches
 from jaxnet.ops.pooling import has_cpu_form, largest, reduce_windows
-from jaxnet.ops.forms import Backward, Forward, Keep, stored, widened, with_cpu_form
-from jaxnet.ops.lanes import map_runs
-from jaxnet.ops.patches import Patches
-from jaxnet.ops.windows import Axes, Axis, Padding, Sizes, sliding, spread
+from jaxnet.ops.windows import Axes, Padding, Sizes, sliding, spread
 from jaxnet.ops.winograd import Winograd
 
 Form = Patches | Winograd
@@ -33,6 +33,8 @@ def conv(
     max_pool: tuple[Sizes, Sizes, Padding] | None = None,
 ) -> Array:
     """Correlate `x` of shape (N, *space, in) with `kernel` of shape (*window, in / groups, out), as `lax` does.
+
+    `max_pool`, as (window, stride, padding), pools the result while it is still in the cache.
 
     >>> conv(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((2, 1, 1)), stride=(1,), padding="VALID", dilation=(1,)).ravel()
     Array([1., 3., 5.], dtype=float32)
@@ -58,19 +60,43 @@ def _conv(x: Array, kernel: Array, axes: Axes, groups: int, input_dilation: Size
 
     if not all(axis.count for axis in axes):
         return native(x, kernel)
-    passes = _passes(axes, groups, kernel, pool) if max(input_dilation) == 1 else _transposed_passes(axes, groups, kernel, input_dilation)
-    return with_cpu_form(native, *passes, x, kernel)
+    (inputs, outputs), images = kernel.shape[-2:], x.shape[0]
+    if max(input_dilation) == 1:
+        passes = _passes(_form(axes, groups, inputs, outputs, images), pool)
+    else:
+        mirrored = tuple(axis.mirrored(step) for axis, step in zip(axes, input_dilation, strict=True))
+        form = _form(mirrored, groups, outputs // groups, inputs * groups, images)
+        passes = _transposed_passes(form, tuple(axis.stride for axis in axes), groups)
+    return with_form(native, *passes, x, kernel)
 
 
-def _form(axes: Axes, groups: int, inputs: int, outputs: int) -> Form:
-    simple = groups == 1 and len(axes) == 2 and all((a.stride, a.dilation, a.taps) == (1, 1, 3) for a in axes)
-    return Winograd(axes, int(os.environ.get("TILE", 4))) if simple and min(inputs, outputs) >= 16 else Patches(axes, groups)
+def _form(axes: Axes, groups: int, inputs: int, outputs: int, images: int) -> Form:
+    if inputs == 1 and outputs == groups > 1 and has_cpu_form(axes):
+        return Depthwise(axes, groups)
+    taps = axes[0].taps
+    square = len(axes) == 2 and all((axis.stride, axis.dilation, axis.taps) == (1, 1, taps) for axis in axes)
+    if square and taps in (3, int(os.environ.get("W5", 5))) and groups == 1 and min(inputs, outputs) >= 16:
+        form = Winograd(axes, tile=7 - taps)
+        # With few tiles, transforming the kernel costs more than the products save.
+        if min(axis.count for axis in axes) > 2 and (
+            not isinstance(images, int) or images * form.rows >= int(os.environ.get("MINT", 64))
+        ):
+            return form
+    return Patches(axes, groups)
 
 
-def _in_runs(form: Form, function: Callable, kernel: Array, weights: Array, xs: Any) -> tuple[Any, Any]:
+def _in_runs(form: Form, function: Callable, kernel: Array, weights: Array, xs: Any, pool: Axes | None) -> tuple:
+    """Apply `function` to the batch: in runs if what it expands the batch to is large, else at once."""
+    images = jax.tree.leaves(xs)[0].shape[0]
+    image_bytes = form.rows * form.width(kernel) * weights.dtype.itemsize
+    # Runs take longer to compile. Single large products gain nothing from them, but to bound their memory.
+    enough = 2 * SHARED_CACHE if type(form) is Patches and form.groups == 1 and not pool else SHARED_CACHE // 8
     # Every run reads all the weights, so its products should have more rows than they have.
-    least = -(-int(os.environ.get("RO", 2)) * kernel.shape[-1] // form.rows)
-    return map_runs(function, weights, xs, form.rows * form.width(kernel) * weights.dtype.itemsize, least)
+    least = -(-2 * weights.shape[-1] // form.rows) if weights.ndim == 3 else 1
+    divisible = isinstance(images, int) and jax.device_count() == 1  # runs would cut across the devices' shares
+    if divisible and images > 1 and images * image_bytes > enough:
+        return map_runs(function, weights, xs, image_bytes, least)
+    return function(weights, xs, stored)
 
 
 def _apply(form: Form, x: Array, kernel: Array, pool: Axes | None = None) -> tuple[Array, Array | None]:
@@ -79,23 +105,29 @@ def _apply(form: Form, x: Array, kernel: Array, pool: Axes | None = None) -> tup
         y, winners = largest(y, pool, keep) if pool else (y, None)
         return (y.astype(x.dtype), winners), None
 
-    return _in_runs(form, apply, kernel, form.weights(widened(kernel)), x)[0]
+    return _in_runs(form, apply, kernel, form.weights(widened(kernel)), x, pool)[0]
 
 
-def _gradients(form: Form, x: Array | None, kernel: Array, dy: Array, wanted: tuple[bool, ...], pool: Axes | None = None, winners: Array | None = None) -> tuple:
+def _gradients(
+    form: Form,
+    x: Array | None,
+    kernel: Array,
+    dy: Array,
+    wanted: tuple[bool, ...],
+    pool: Axes | None = None,
+    winners: Array | None = None,
+) -> tuple:
     def gradients(transposed: Array, run: tuple, keep: Keep) -> tuple:
         x, dy = jax.tree.map(widened, run[:2])
         return form.gradients(transposed, x, spread(dy, pool, keep, run[2]) if pool else dy, keep, of_input=wanted[0])
 
     transposed = stored(form.weights(widened(kernel)).mT)
-    dx, dweights = _in_runs(form, gradients, kernel, transposed, (x if wanted[1] else None, dy, winners))
+    dx, dweights = _in_runs(form, gradients, kernel, transposed, (x if wanted[1] else None, dy, winners), pool)
     dkernel = form.kernel_gradient(dweights, kernel.shape) if wanted[1] else None
     return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))
 
 
-def _passes(axes: Axes, groups: int, kernel: Array, pool: Axes | None) -> tuple[Forward, Backward]:
-    form = _form(axes, groups, *kernel.shape[-2:])
-
+def _passes(form: Form, pool: Axes | None) -> tuple[Forward, Backward]:
     def forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
         y, winners = _apply(form, x, kernel, pool)
         return y, (x, kernel, winners)
@@ -106,24 +138,21 @@ def _passes(axes: Axes, groups: int, kernel: Array, pool: Axes | None) -> tuple[
     return forward, backward
 
 
-def _transposed_passes(axes: Axes, groups: int, kernel: Array, input_dilation: Sizes) -> tuple[Forward, Backward]:
+def _transposed_passes(form: Form, stride: Sizes, groups: int) -> tuple[Forward, Backward]:
     """A convolution of an input with gaps is the gradient of a strided one, which spends nothing on the gaps."""
-    (*window, inputs, outputs), every = kernel.shape, (slice(None), *(slice(None, None, a.stride) for a in axes))
-    mirrored = tuple(
-        Axis(replace(a, stride=1).count, a.taps, step, a.dilation, a.span - 1 - a.before, a.span - 1 - a.after)
-        for a, step in zip(axes, input_dilation, strict=True)
-    )
-    form = _form(mirrored, groups, outputs // groups, inputs * groups)
 
     def turned(kernel: Array) -> Array:
-        flipped = jnp.flip(kernel, range(len(axes))).reshape(*window, kernel.shape[-2], groups, -1)
-        return flipped.swapaxes(-1, -3).reshape(*window, kernel.shape[-1] // groups, -1)
+        *window, inputs, outputs = kernel.shape
+        flipped = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, -1)
+        return flipped.swapaxes(-1, -3).reshape(*window, outputs // groups, -1)
 
     def forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
-        return _gradients(form, None, turned(kernel), x, (True, False))[0][every], (x, turned(kernel))
+        y, _ = _gradients(form, None, turned(kernel), x, (True, False))
+        return lax.slice(y, (0,) * y.ndim, y.shape, (1, *stride, 1)), (x, turned(kernel))
 
     def backward(saved: tuple[Array, Array], dy: Array, _: tuple) -> tuple[Array, Array]:
-        (x, kernel), gaps = saved, [(0, (m.size - 1) % a.stride, a.stride - 1) for a, m in zip(axes, mirrored, strict=True)]
+        x, kernel = saved
+        gaps = [(0, (axis.size - 1) % step, step - 1) for axis, step in zip(form.axes, stride, strict=True)]
         dy = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
         return _apply(form, dy, kernel)[0], turned(_gradients(form, dy, kernel, x, (False, True))[1])
 

@@ -1,34 +1,31 @@
-"""How an operation gets a second form for the CPU, with a backward pass of its own."""
+"""How an operation gets a second form for one platform, with a backward pass of its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Arrays = Sequence[Array]
-Keep = Callable[[Array], Array]  # `stored`, or its counterpart inside a lane
 Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[[Any, Any, tuple[bool, ...]], Sequence[Array | None]]
 
 
-def with_cpu_form(plain: Callable[..., Any], forward: Forward, backward: Backward, *arrays: Array) -> Any:
-    """Return `plain(*arrays)`. In a program lowered for a CPU, `forward` gives its value and `backward` its gradient.
+def with_form(plain: Callable[..., Any], forward: Forward, backward: Backward, *arrays: Array, on: str = "cpu") -> Any:
+    """Return `plain(*arrays)`. Lowered for the platform `on`, `forward` gives its value and `backward` its gradient.
 
     `forward(*arrays)` returns `(output, saved)`. `backward(saved, cotangent, wanted)` returns a cotangent for each
     array of floats, or None where it is not wanted; any other arrays come last. Unlike with `jax.custom_vjp`, `jvp`
     and higher derivatives work: they are those of `plain`. No function here may close over a tracer.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    placed_by_hand = mesh.manual_axes or mesh.explicit_axes  # the CPU forms' reshapes carry no such annotations
+    placed_by_hand = mesh.manual_axes or mesh.explicit_axes  # the forms' reshapes carry no such annotations
     if placed_by_hand or any(0 in array.shape for array in arrays):
         return plain(*arrays)
-    return lax.platform_dependent(*arrays, cpu=_custom(plain, jax.jit(forward), backward), default=plain)
+    return lax.platform_dependent(*arrays, default=plain, **{on: _custom(plain, jax.jit(forward), backward)})
 
 
 def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> Callable[..., Any]:
@@ -52,7 +49,9 @@ def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> 
                 return [cotangent if want else None for cotangent, want in zip(pulled, wanted, strict=True)]
 
             def fast(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
-                return only_wanted(backward(saved_tree.unflatten(fixed[count:]), result_tree.unflatten(cotangents), wanted))
+                return only_wanted(
+                    backward(saved_tree.unflatten(fixed[count:]), result_tree.unflatten(cotangents), wanted)
+                )
 
             def slow(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
                 return only_wanted(jax.vjp(of_floats(fixed), *fixed[:floats])[1](cotangents))
@@ -97,7 +96,9 @@ def _transpose(cotangents: list[Any], *operands: Any, of: _Derivative) -> list[A
 
 
 def _jvp(operands: Arrays, tangents: Arrays, of: _Derivative) -> tuple[Arrays, Arrays]:
-    return jax.jvp(lambda *operands: _push(*operands, of=of), tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
+    return jax.jvp(
+        lambda *operands: _push(*operands, of=of), tuple(operands), tuple(map(ad.instantiate_zeros, tangents))
+    )
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], of: _Derivative) -> tuple[Arrays, list[int]]:
@@ -121,26 +122,3 @@ mlir.register_lowering(_derivative, mlir.lower_fun(_push, multiple_results=True)
 ad.primitive_transposes[_derivative] = _transpose
 ad.primitive_jvps[_derivative] = _jvp
 batching.primitive_batchers[_derivative] = _batch
-
-
-def stored(x: Array, zero: Array | int = 0) -> Array:
-    """Return `x`, computed once into memory, in row-major order, instead of again inside every loop that reads it.
-
-    XLA fuses loops without regard for repeated work or for vector code, and on JAX 0.10 it drops
-    `optimization_barrier` first. It cannot fuse through a scatter, and one that adds nothing, in place, is free.
-    It also waits for the integer `zero`.
-    """
-    numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
-    # Two updates, as one would become a fusible slice; unequal, as XLA would spend a loop on filling them.
-    places, nothing = np.int32([[1], [0]]), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
-    return lax.scatter_add(x, places + zero, nothing, numbers, mode="drop")
-
-
-def widened(x: Array) -> Array:
-    """Return `x` in float32, unless it is wider already."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def product(subscripts: str, a: Array, b: Array) -> Array:
-    """An einsum that sums and answers in float32 or wider. CPUs' bfloat16 kernels run only in this form."""
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))

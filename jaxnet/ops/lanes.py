@@ -19,9 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import Keep, stored
+from jaxnet.ops.memory import Keep, stored
 from jaxnet.ops.windows import excerpt
 
+OWN_CACHE, SHARED_CACHE = 256 << 10, 16 << 20  # the bytes that one array may take of each
 _UNSIGNED = {"allow_negative_indices": False}
 Body = Callable[[Array, Any, Keep], Any]
 Lane = tuple[Body, Callable[[], Any]]
@@ -30,10 +31,12 @@ Lane = tuple[Body, Callable[[], Any]]
 def cores() -> int:
     """The number of cores that one program has to itself."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return allowed if jax.device_count() == 1 else 1
+    return allowed if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
 
 
-def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool = False, lanes: bool) -> tuple[Any, Any]:
+def scan_rows(
+    step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool = False, lanes: bool
+) -> tuple[Any, Any]:
     """`lax.scan` of `step(shared, carry, x, keep)`. With `lanes`, each of two loops takes half of the rows.
 
     `carry` has shape (rows, ...) and `xs` (steps, rows, ...). `step` must pass through `keep` every array that it
@@ -58,7 +61,9 @@ def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool
         return body, start
 
     def fast(*arrays: Any) -> tuple[Any, Any]:
-        carries, ys = zip(*_side_by_side(steps, lane(*arrays, slice(rows // 2)), lane(*arrays, slice(rows // 2, rows))), strict=True)
+        carries, ys = zip(
+            *_side_by_side(steps, lane(*arrays, slice(rows // 2)), lane(*arrays, slice(rows // 2, rows))), strict=True
+        )
         return jax.tree.map(partial(_joined, 0), *carries), jax.tree.map(partial(_joined, 1), *ys)
 
     return (_unless_mapped(fast, plain) if lanes else plain)(shared, carry, xs)
@@ -71,11 +76,9 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
     cache that they share. A run has `least_rows` if the batch does. Rows of zeros must add nothing to the sums.
     """
     rows, lanes = jax.tree.leaves(xs)[0].shape[0], 2 if cores() == 2 else 1
-    most = max(least_rows, (int(os.environ.get("OWN", 256)) << 10 if lanes == 2 else 16 << 20) // row_bytes, 1)
-    if not isinstance(rows, int) or rows <= most or jax.device_count() > 1:
-        return function(shared, xs, stored)
-    steps = -(-rows // (most * lanes))
-    steps = next((even for even in range(steps, 2 * steps) if rows % (even * lanes) == 0), steps)
+    most = max(least_rows, (OWN_CACHE if lanes == 2 else SHARED_CACHE) // row_bytes, 1)
+    steps = max(1, rows // (most * lanes))
+    steps = next((even for even in range(steps, 2 * steps + 1) if rows % (even * lanes) == 0), steps)
     length = -(-rows // (steps * lanes))
 
     def lane(shared: Any, xs: Any, first: int, count: int) -> Lane:
@@ -89,7 +92,9 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
 
         def start() -> tuple:
             ys, sums = shapes
-            return jax.tree.map(lambda y: jnp.zeros((count * length, *y.shape[1:]), y.dtype), ys), jax.tree.map(jnp.zeros_like, sums)
+            return jax.tree.map(lambda y: jnp.zeros((count * length, *y.shape[1:]), y.dtype), ys), jax.tree.map(
+                jnp.zeros_like, sums
+            )
 
         return body, start
 
@@ -108,11 +113,11 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
 
 
 def _read(tree: Any, index: Array | int) -> Any:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, **_UNSIGNED), tree)
 
 
 def _write(tree: Any, values: Any, index: Array) -> Any:
-    return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False), tree, values)
+    return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0, **_UNSIGNED), tree, values)
 
 
 def _joined(axis: int, *halves: Array) -> Array:
@@ -157,10 +162,15 @@ def _side_by_side(steps: int, *lanes: Lane) -> list[Any]:
         state = start()
         spare = jax.tree.map(jnp.zeros_like, advance.eval_shape(zero, state)[-1])
         state, spare = jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), (state, spare))
-        return lax.while_loop(lambda loop: loop[0], lambda loop: advance(*loop[1:3]), (zero < steps, zero, state, spare))
+        return lax.while_loop(
+            lambda loop: loop[0], lambda loop: advance(*loop[1:3]), (zero < steps, zero, state, spare)
+        )
 
     def both() -> tuple[list[Any], Array]:
-        ready = [[lax.switch(one, [lambda: np.int32(0), lambda i=i: np.int32(i + 1)]) for i in range(first, first + 5)] for first in (0, 5)]
+        ready = [
+            [lax.switch(one, [lambda: np.int32(0), lambda i=i: np.int32(i + 1)]) for i in range(first, first + 5)]
+            for first in (0, 5)
+        ]
         loops = [run(*lane, after(five)) for lane, five in zip(lanes, ready, strict=True)]
         return [loop[2] for loop in loops], after((loops, ready))
 

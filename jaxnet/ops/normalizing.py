@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import stored, widened, with_cpu_form
+from jaxnet.ops.forms import with_form
+from jaxnet.ops.memory import stored, widened
 
 
 def moments(x: Array, axes: int | Sequence[int]) -> tuple[Array, Array]:
@@ -42,14 +43,16 @@ def batch_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[Arr
         offset, slope = stored(dbias / count), stored(along * inverse * inverse / count)
         return (dy - offset - (x - mean) * slope) * factor, along * inverse, dbias
 
-    y, *statistics = with_cpu_form(plain, forward, backward, *map(widened, (x, scale, bias)))
+    y, *statistics = with_form(plain, forward, backward, *map(widened, (x, scale, bias)))
     return y.astype(x.dtype), *lax.stop_gradient(statistics)
 
 
 def _channel_sums(terms, *arrays: Array) -> list[Array]:
     """Sum the pair `terms(*arrays)` over all axes but the last, without storing them whole."""
     shape = arrays[0].shape
-    axis = next((axis for axis in reversed(range(len(shape) - 1)) if isinstance(shape[axis], int) and shape[axis] > 1), None)
+    axis = next(
+        (axis for axis in reversed(range(len(shape) - 1)) if isinstance(shape[axis], int) and shape[axis] > 1), None
+    )
     values = terms(*arrays)
     run = next((run for run in (8, 7, 6, 5, 4) if axis is not None and shape[axis] % run == 0), None)
     if run:
@@ -80,4 +83,4 @@ def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
         slope = (scaled * centred).mean(-1, keepdims=True) * inverse * inverse
         return stored((scaled - scaled.mean(-1, keepdims=True) - centred * slope) * inverse), dscale, dbias
 
-    return with_cpu_form(plain, forward, backward, *map(widened, (x, scale, bias))).astype(x.dtype)
+    return with_form(plain, forward, backward, *map(widened, (x, scale, bias))).astype(x.dtype)

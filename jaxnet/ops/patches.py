@@ -1,16 +1,17 @@
-"""Convolution as a matrix product over patches, for any rank, stride, dilation and group count."""
+"""Convolution over windows cut out of the input, for any rank, stride, dilation and group count."""
 
 import math
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.forms import Keep
-from jaxnet.ops.products import weight_gradient
-from jaxnet.ops.windows import Axes, Sizes, fold, padded, unfold
+from jaxnet.ops.memory import Keep, weight_gradient
+from jaxnet.ops.windows import Axes, Sizes, fold, padded, taps, unfold
 
 
 class Patches:
+    """Each window of the input becomes a row, and each group of channels one product."""
+
     def __init__(self, axes: Axes, groups: int) -> None:
         self.axes, self.groups = axes, groups
         self.counts, self.window = tuple(axis.count for axis in axes), tuple(axis.taps for axis in axes)
@@ -47,3 +48,30 @@ class Patches:
     def _merged(self, x: Array, *leading: int) -> Array:
         """(groups, ...) to (*leading, C)."""
         return jnp.moveaxis(x.reshape(self.groups, *leading, -1), 0, -2).reshape(*leading, -1)
+
+
+class Depthwise(Patches):
+    """One channel in each group: a sum of shifted copies of the input, with no product of matrices."""
+
+    def weights(self, kernel: Array) -> Array:
+        return kernel.reshape(-1, self.groups)
+
+    def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
+        return dweights.reshape(shape)
+
+    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
+        first, *others = (tap * weights[i] for i, tap in enumerate(taps(keep(padded(x, self.axes)), self.axes)))
+        return keep(sum(others, first))
+
+    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+        dy, weights = keep(dy), keep(transposed.T)
+        spread, dx = jnp.expand_dims(dy, range(-len(self.axes) - 1, -1)), None
+        if of_input and all(axis.stride == 1 for axis in self.axes):
+            mirror = Depthwise(tuple(axis.mirrored(1) for axis in self.axes), self.groups)
+            dx = mirror.apply(weights[::-1], dy, keep)
+        elif of_input:
+            dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, keep)
+        if x is None:
+            return dx, None
+        terms = keep(unfold(keep(padded(x, self.axes)), self.axes) * spread)
+        return dx, keep(terms.reshape(-1, weights.size).sum(0)).reshape(weights.shape)

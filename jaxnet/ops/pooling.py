@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import Backward, Forward, Keep, stored, widened, with_cpu_form
+from jaxnet.ops.forms import Backward, Forward, with_form
+from jaxnet.ops.memory import Keep, stored, widened
 from jaxnet.ops.windows import Axes, Padding, Sizes, padded, sliding, spread, taps
 
 MOST_TAPS = 64  # the CPU forms write out one term per tap
@@ -40,7 +41,7 @@ def has_cpu_form(axes: Axes) -> bool:
 
 def _pool(x: Array, axes: Axes, forward: Forward, backward: Backward, operation: Callable, identity: float) -> Array:
     native = partial(reduce_windows, axes=axes, operation=operation, identity=identity)
-    return with_cpu_form(native, forward, backward, x) if has_cpu_form(axes) else native(x)
+    return with_form(native, forward, backward, x) if has_cpu_form(axes) else native(x)
 
 
 def largest(x: Array, axes: Axes, keep: Keep) -> tuple[Array, Array]:
@@ -67,9 +68,7 @@ def _avg_pool(x: Array, axes: Axes) -> Array:
         first, *others = taps(padded(x, axes), axes)
         return stored(sum(others, first)), ()
 
-    total = _pool(
-        widened(x), axes, forward, lambda _, dy, __: (spread(dy, axes, stored),), lax.add, 0.0
-    )
+    total = _pool(widened(x), axes, forward, lambda _, dy, __: (spread(dy, axes, stored),), lax.add, 0.0)
     counts = np.ones(())
     for axis in axes:
         starts = np.arange(axis.count) * axis.stride - axis.before

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import stored, widened, with_cpu_form
+from jaxnet.ops.forms import with_form
 from jaxnet.ops.lanes import Keep, cores, scan_rows
-from jaxnet.ops.products import dense, weight_gradient
+from jaxnet.ops.memory import stored, widened
+from jaxnet.ops.products import dense
 
 State = tuple[Array, Array]
 
@@ -20,7 +21,7 @@ def lstm(x: Array, state: State, kernel: Array, recurrent_kernel: Array, bias: A
 @jax.jit
 def lstm_gates(drive: Array, state: State, recurrent_kernel: Array) -> tuple[Array, State]:
     """Run an LSTM given `drive`, of shape (T, N, 4 H): the input's share of the gates at every step."""
-    results = with_cpu_form(_plain, _forward, _backward, *map(widened, (drive, *state, recurrent_kernel)))
+    results = with_form(_plain, _forward, _backward, *map(widened, (drive, *state, recurrent_kernel)))
     outputs, state = jax.tree.map(lambda leaf: leaf.astype(drive.dtype), results)
     return outputs.swapaxes(0, 1), state
 
@@ -74,6 +75,7 @@ def _backward(saved: tuple, cotangents: tuple[Array, State], _: tuple) -> tuple[
     def earlier(first: Array, later: Array) -> Array:
         return jnp.concatenate([first[None], later[:-1]])
 
-    dfirst, ddrive = scan_rows(step, stored(kernel.T), dlast, (doutputs, earlier(c, cells), cells, gates), reverse=True, lanes=_in_lanes(gates))
-    dkernel = weight_gradient(earlier(h, outputs).reshape(-1, len(kernel)), ddrive.reshape(-1, kernel.shape[1]))
-    return ddrive, *dfirst, dkernel
+    dfirst, ddrive = scan_rows(
+        step, stored(kernel.T), dlast, (doutputs, earlier(c, cells), cells, gates), reverse=True, lanes=_in_lanes(gates)
+    )
+    return ddrive, *dfirst, earlier(h, outputs).reshape(-1, len(kernel)).T @ ddrive.reshape(-1, kernel.shape[1])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import Keep
+from jaxnet.ops.memory import Keep
 
 Sizes = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
@@ -51,6 +51,11 @@ class Axis:
     def blocks(self) -> int:
         """The number of runs of `stride` elements that cover the axis."""
         return -(-self.size // self.stride)
+
+    def mirrored(self, stride: int) -> "Axis":
+        """Return the axis of the transposed convolution, for an input that had gaps of `stride` - 1 zeros."""
+        size = self.before + self.size + self.after - self.span + 1
+        return Axis(size, self.taps, stride, self.dilation, self.span - 1 - self.before, self.span - 1 - self.after)
 
     def overlaps(self) -> Iterator[tuple[int, int]]:
         """Yield each (shift, start) for which block b begins at offset `start` of window b + shift."""

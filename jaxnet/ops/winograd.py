@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.forms import Keep
-from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.memory import Keep, weight_gradient
 from jaxnet.ops.windows import Axes, Axis, Sizes, excerpt, padded
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 2 and -2
@@ -40,7 +39,9 @@ def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
     shape = (*parts[0].shape[:axis], len(matrix), *parts[0].shape[axis:])
     others = [i for i in range(len(shape)) if i != axis]
     terms = [
-        lax.mul(lax.broadcast_in_dim(column.astype(part.dtype), shape, [axis]), lax.broadcast_in_dim(part, shape, others))
+        lax.mul(
+            lax.broadcast_in_dim(column.astype(part.dtype), shape, [axis]), lax.broadcast_in_dim(part, shape, others)
+        )
         for column, part in zip(matrix.T, parts, strict=True)
     ]
     return reduce(lax.add, terms)
@@ -76,7 +77,9 @@ class _Tiling:
                 for point, row in enumerate(self.matrices[point_axis]):
                     column = [row[i] if 0 <= i < len(row) else 0 for i in range(start, start + along.stride)]
                     if any(column):
-                        parts.append(excerpt(lax.index_in_dim(x, point, point_axis, False), {axis: (shift, along.blocks)}))
+                        parts.append(
+                            excerpt(lax.index_in_dim(x, point, point_axis, False), {axis: (shift, along.blocks)})
+                        )
                         columns.append(column)
             x = keep(_mix(np.array(columns).T, parts, axis + 1))
             x = x.reshape(*x.shape[:axis], along.blocks * along.stride, *x.shape[axis + 2 :])
@@ -89,6 +92,7 @@ class Winograd:
     def __init__(self, axes: Axes, tile: int) -> None:
         of_input, of_kernel, of_output = zip(*(_matrices(tile, axis.taps) for axis in axes), strict=True)
         overlapping = (replace(a, taps=a.taps + tile - 1, stride=tile, after=a.after + -a.count % tile) for a in axes)
+        self.axes = axes
         self.inputs = _Tiling(tuple(overlapping), of_input)
         self.outputs = _Tiling(tuple(Axis(a.count, tile, tile, 1, 0, -a.count % tile) for a in axes), of_output)
         self.of_kernel = np.kron(*of_kernel).reshape(-1, *(axis.taps for axis in axes))

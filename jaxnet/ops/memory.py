@@ -1,0 +1,40 @@
+"""Control over what XLA's CPU back end keeps in memory, and in which precision."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Keep = Callable[[Array], Array]
+"""`stored`, or its counterpart inside a lane."""
+
+
+def stored(x: Array, zero: Array | int = 0) -> Array:
+    """Return `x`, computed once into memory, in row-major order, instead of again inside every loop that reads it.
+
+    XLA fuses loops without regard for repeated work or for vector code, and on JAX 0.10 it drops
+    `optimization_barrier` first. It cannot fuse through a scatter, and one that adds nothing, in place, is free.
+    It also waits for the integer `zero`.
+    """
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
+    # Two updates, as one would become a fusible slice; unequal, as XLA would spend a loop on filling them.
+    places, nothing = np.int32([[1], [0]]), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
+    return lax.scatter_add(x, places + zero, nothing, numbers, mode="drop")
+
+
+def widened(x: Array) -> Array:
+    """Return `x` in float32, unless it is wider already."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    """An einsum that sums and answers in float32 or wider. CPUs' bfloat16 kernels run only in this form."""
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+
+
+def weight_gradient(x: Array, dy: Array, keep: Keep) -> Array:
+    """Return `x.mT @ dy` for stacks of matrices. Transposing the narrower one first is faster than XLA's own form."""
+    if x.shape[-1] > dy.shape[-1]:
+        return weight_gradient(dy, x, keep).mT
+    return keep(keep(x.mT) @ dy)

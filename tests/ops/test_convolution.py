@@ -1,0 +1,82 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxnet import ops
+from jaxnet.ops import convolution, lanes
+
+
+def native(x, kernel, stride, padding, dilation, groups=1, input_dilation=None):
+    names = "DHW"[2 - x.ndim :]
+    layout = (f"N{names}C", f"{names}IO", f"N{names}C")
+    return lax.conv_general_dilated(x, kernel, stride, padding, input_dilation, dilation, layout, groups)
+
+
+def check(agree, shape, kernel, *, second=False, dtype="float32", tolerance=3e-5, **settings):
+    ones = (1,) * (len(shape) - 2)
+    settings = {"stride": ones, "padding": "SAME", "dilation": ones} | settings
+    options = {"second": second, "dtype": dtype, "tolerance": tolerance, "scale": 0.3}
+    agree(partial(ops.conv, **settings), partial(native, **settings), shape, kernel, **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_geometry(agree, seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = [2, 1, 2, 3][seed % 4], int(rng.choice([1, 1, 2, 3]))
+
+    def sizes(low, high):
+        return tuple(rng.integers(low, high + 1, rank).tolist())
+
+    settings = {"stride": sizes(1, 3), "dilation": sizes(1, 2), "groups": groups}
+    settings["padding"] = tuple(zip(sizes(-1, 3), sizes(0, 3), strict=True))
+    if seed % 3 == 0:
+        settings["input_dilation"] = sizes(1, 3)
+    elif seed % 3 == 1:
+        settings["padding"] = str(rng.choice(["SAME", "VALID"]))
+    inputs, outputs = rng.integers(1, 4, 2).tolist()
+    shape, kernel = (2, *sizes(8, 11), inputs * groups), (*sizes(1, 5 - rank), inputs, outputs * groups)
+    check(agree, shape, kernel, second=seed < 3, **settings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "settings"),
+    [
+        ((16, 8, 8, 16), (3, 3, 16, 16), {"second": True}),
+        ((9, 9, 13, 17), (3, 3, 17, 19), {"padding": ((3, 0), (-1, 2))}),
+        ((5, 11, 12, 16), (5, 5, 16, 18), {"padding": "VALID"}),
+        ((2, 7, 6, 5), (3, 2, 1, 5), {"groups": 5, "dilation": (2, 1)}),
+        ((2, 7, 6, 5), (3, 3, 1, 5), {"groups": 5, "stride": (2, 3)}),
+        ((2, 1, 1, 3), (3, 3, 3, 2), {"padding": "VALID"}),
+    ],
+    ids=["winograd", "winograd, uneven", "winograd 5x5", "depthwise", "depthwise, strided", "no output"],
+)
+def test_special_forms(agree, shape, kernel, settings):
+    check(agree, shape, kernel, **settings)
+
+
+@pytest.mark.parametrize(("cores", "images", "inputs"), [(2, 23, 16), (2, 12, 1), (8, 23, 1)])
+def test_in_runs_with_a_pool(agree, monkeypatch, cores, images, inputs):
+    monkeypatch.setattr(lanes, "cores", lambda: cores)
+    for module, limit in [(lanes, "OWN_CACHE"), (lanes, "SHARED_CACHE"), (convolution, "SHARED_CACHE")]:
+        monkeypatch.setattr(module, limit, 16 << 10)
+    settings = {"stride": (1, 1), "padding": "SAME", "dilation": (1, 1)}
+    found = partial(ops.conv, **settings, max_pool=((3, 2), (2, 2), "SAME"))
+
+    def expected(x, kernel):
+        return lax.reduce_window(native(x, kernel, **settings), -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
+
+    shapes = (images, 9, 10, inputs), (3, 3, inputs, 17)
+    assert "while" in jax.jit(found).lower(*map(np.zeros, shapes)).as_text()
+    agree(found, expected, *shapes, scale=0.3)
+
+
+def test_bfloat16(agree):
+    check(agree, (2, 6, 6, 3), (3, 3, 3, 4), dtype="bfloat16", tolerance=2e-2)
+
+
+def test_float64(agree):
+    with jax.enable_x64():
+        check(agree, (16, 8, 8, 16), (3, 3, 16, 16), dtype="float64", tolerance=1e-12)
