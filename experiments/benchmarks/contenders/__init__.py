@@ -1,0 +1,1 @@
+"""One module per framework. Each has `train(workload, tick, ...)`; see `workloads.Tick`."""
