@@ -1,7 +1,7 @@
 """Telling whether a checkpoint belongs to this run.
 
 Shapes, seed, data and starting point are always compared. The objective and the optimiser are compared by their traced
-programs. Those change with JAX, Optax, jaxnet, the platform and the mesh, so across such a change the result of two
+programs. Those change with JAX, Optax, jaxnet, the devices and the cores, so across such a change the result of two
 steps is compared instead.
 """
 
@@ -22,6 +22,7 @@ from jax.extend import core
 
 from jaxnet.data import Dataset
 from jaxnet.dtypes import is_key
+from jaxnet.hardware import usable_cores
 from jaxnet.training.averages import weighted
 from jaxnet.training.batches import as_batch, bytes_in
 from jaxnet.training.feed import Feed
@@ -62,7 +63,7 @@ class Identity:
             "data": {name: _data_facts(feed, epoch) for name, (feed, epoch) in self.feeds.items()},
             "first_batches": {name: _batch_digest(feed.first_batch(at)) for name, (feed, at) in self.feeds.items()},
             "toolchain": _toolchain(),
-            "mesh": dict(self.mesh.shape),
+            "hardware": [dict(self.mesh.shape), jax.device_count(), usable_cores()],
             "programs": {name: _program_digest(traced()) for name, traced in self.programs.items()},
             "trial": self._trial() if self.programs else None,
         }
@@ -93,7 +94,9 @@ class Identity:
             if stored["first_batches"][name] != first and _batch_digest(feed.first_batch(epoch, anew=True)) == first:
                 return name
         name = _first_differing(stored["programs"], ours["programs"])
-        alike = stored["toolchain"] == ours["toolchain"] and (name == "optimiser" or stored["mesh"] == ours["mesh"])
+        alike = stored["toolchain"] == ours["toolchain"] and (
+            name == "optimiser" or stored["hardware"] == ours["hardware"]
+        )
         if not name or alike or None in (stored["trial"], ours["trial"]):
             return name
         comparable = stored["first_batches"]["data"] == ours["first_batches"]["data"]
