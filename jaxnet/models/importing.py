@@ -86,7 +86,7 @@ def import_resnet(depth: int, config: Any, weights: Weights, classes: int | None
         value = weights[_timm_name(path)]
         return value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
 
-    statistics = {}
+    statistics: dict[str, Any] = {}
     for path, node in root.walk():
         if isinstance(node.layer, nn.BatchNorm):
             like = {f"{path}/{name}": node.params["scale"] for name in ("mean", "variance")}

@@ -97,7 +97,7 @@ def add_bias(params: PyTree, y: jax.Array, wanted: bool) -> jax.Array:
     return y
 
 
-def split_padded(layer: Layer, x: Any) -> tuple[Any, jax.Array | None]:
+def split_padded(layer: Layer, x: Any) -> tuple[Any, Any]:
     """Return the input and, if it is a pair such as `Padded`, its checked mask."""
     if not isinstance(x, tuple):
         return x, None

@@ -25,7 +25,7 @@ class Container(Layer):
     >>> class Gated(Container):
     ...     def combine(self, call, x):
     ...         return call("value", x) * jax.nn.sigmoid(call("gate", x))
-    >>> sorted(Gated(value=nn.Dense(4), gate=nn.Dense(4)).init(jax.random.key(0), jnp.ones((1, 3))))
+    >>> sorted(Gated(value=nn.Dense(4), gate=nn.Dense(4)).init(jax.random.key(0), jax.numpy.ones((1, 3))))
     ['gate', 'value']
     """
 
@@ -72,11 +72,14 @@ class Container(Layer):
         if unknown := [name for name in params if name not in layers]:
             raise fault(str(unknown[0]), f"is in the params but the layers here are {', '.join(layers)}. {OTHER_MODEL}")
 
+        calls = Counter[str]()
+
         def run(name: str, layer: Layer, x: PyTree) -> PyTree:
             if type(layer) is Lambda:
                 return layer.fn(x)
-            own = updated.get(name, {})
-            y, own = layer.forward(params.get(self.owner(name), {}), own, x, key=child_key(key, name), train=train)
+            own, own_key = updated.get(name, {}), child_key(key, f"{name}/{calls[name]}")
+            calls[name] += 1  # a child that runs twice draws twice
+            y, own = layer.forward(params.get(self.owner(name), {}), own, x, key=own_key, train=train)
             if jax.tree.leaves(own):
                 updated[name] = own
             return y
@@ -169,7 +172,7 @@ def trace(layer: Layer, x: PyTree) -> Node:
             y, node.params = node.layer.fn(x), {}
         else:
             # A deep model repeats its layers, and each needs tracing only once. Users' layers may not be hashable.
-            identity = node.layer if type(node.layer).__module__.startswith("jaxnet.") else id(node)
+            identity = node.layer if type(node.layer).__module__.startswith("jaxnet.") else id(node.layer)
             signature = (identity, str(node.input))
             if signature not in seen:
                 seen[signature] = _leaf_shapes(node.layer, node.input)

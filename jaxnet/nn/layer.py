@@ -58,8 +58,9 @@ class Layer:
         return False
 
     def __repr__(self) -> str:
-        shown = []
-        for field in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+        shown: list[str] = []
+        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        for field in fields:
             value = getattr(self, field.name)
             text = function_name(value) if hasattr(value, "__name__") else repr(value)
             if field.repr and field.default is dataclasses.MISSING:

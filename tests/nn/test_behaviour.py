@@ -64,8 +64,16 @@ def test_default_initialiser_is_lecun_normal_eagerly_and_under_vmap():
     assert (np.asarray(nn.Dense(2, kernel_init=jax.nn.initializers.ones).init(KEY, x)["kernel"]) == 1).all()
 
 
-def test_dropout_layers_draw_apart_and_only_in_training():
-    model, ones = nn.Parallel(nn.Dropout(0.25), nn.Dropout(0.25), merge=jnp.stack), np.ones((100, 100), np.float32)
+class Twice(nn.Container):
+    def combine(self, call, x):
+        return jnp.stack([call("dropout_0", x), call("dropout_0", x)])
+
+
+@pytest.mark.parametrize(
+    "model", [nn.Parallel(nn.Dropout(0.25), nn.Dropout(0.25), merge=jnp.stack), Twice(nn.Dropout(0.25))]
+)
+def test_dropout_layers_draw_apart_and_only_in_training(model):
+    ones = np.ones((100, 100), np.float32)
     first, second = np.asarray(train(model, {}, {}, ones)[0])
     assert first.mean() == pytest.approx(1, abs=0.03)
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(1 / 16, abs=0.01)
