@@ -1,4 +1,4 @@
-"""The settings of a run, and their defaults, which were chosen on validation data."""
+"""The settings of a run, and their defaults."""
 
 import math
 from dataclasses import dataclass

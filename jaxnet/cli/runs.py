@@ -110,6 +110,8 @@ def _refuse_another_run(folder: Path, data: Data, settings: Settings) -> None:
     if name and found != [Path(CONFIG)]:  # a run that failed before it saved anything has nothing to lose
         difference = "data is not this one's" if name == "data" else f"{name} is {theirs[name]}, not {ours[name]}"
         raise FileExistsError(f"{folder} holds a different run: its {difference}. Use another --out, or delete it.")
+    if Path(MODEL) in found and not any(CHECKPOINTS in path.parts for path in found):
+        raise FileExistsError(f"{folder} holds a finished run but no checkpoints to go on from. Use another --out.")
 
 
 def _read_config(folder: Path) -> tuple[Settings, Encoding]:

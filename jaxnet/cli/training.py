@@ -53,8 +53,6 @@ def train(
         except jn.Interrupted:
             print(f"\nStopped and saved. To go on, repeat the command with --out {folder}", file=sys.stderr)
             raise
-        except jn.Diverged as error:
-            raise ValueError(str(error).partition(" This error's .state")[0]) from error
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -49,6 +49,8 @@ def test_another_run_is_refused_and_nothing_changes(train, blobs):
     with filelock.FileLock("run/.lock"):
         assert "live run" in train("--epochs", 3, fails=True).err
     assert contents("run") == before
+    shutil.rmtree("run/checkpoints")
+    assert "no checkpoints" in train("--epochs", 1, fails=True).err
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "metrics.json", "checkpoints/epoch1.pt"])
