@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet import ops
-from jaxnet.nn.checks import fault, float_dtype, require_axes, require_positive, split_padded, within
+from jaxnet.nn.checks import fault, float_dtype, require_axes, require_options, require_positive, split_padded, within
 from jaxnet.nn.container import child_key
 from jaxnet.nn.initializers import LECUN, Initializer
 from jaxnet.nn.layer import Cache, Key, Layer
@@ -33,6 +33,7 @@ class MultiHeadAttention(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "heads")
+        require_options(self)
 
     @property
     def kind(self) -> str:

@@ -1,5 +1,6 @@
 """Checks of a layer's inputs and weights, and errors that learn their full path on the way out of containers."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.errors import positive_int
-from jaxnet.nn.layer import Layer, as_array, settle
+from jaxnet.nn.layer import Layer, as_array, function_name, settle
 from jaxnet.tree import PyTree
 
 OTHER_INPUT = "These params were made by init() for another input shape."
@@ -43,6 +44,24 @@ def within(name: str) -> Iterator[None]:
 def require_positive(layer: Layer, *fields: str) -> None:
     """Check that these fields of a new layer are whole numbers of at least 1."""
     settle(layer, **{name: positive_int(f"{type(layer).__name__}'s {name}", getattr(layer, name)) for name in fields})
+
+
+def require_options(layer: Any) -> None:
+    """Check a new layer's flags and initialisers, where other frameworks' arguments would land unnoticed."""
+    for field in dataclasses.fields(layer):
+        name, value = f"{type(layer).__name__}'s {field.name}", getattr(layer, field.name)
+        if isinstance(field.default, bool) and not isinstance(value, bool | np.bool_):
+            raise TypeError(
+                f"{name} must be True or False, but got {value!r}. "
+                "A layer reads its input's size from the example given to init(), and an activation is a layer itself."
+            )
+        if field.name.endswith("_init") and (not callable(value) or _makes_initializers(value)):
+            raise TypeError(f"{name} must be an initialiser, as jax.nn.initializers.he_normal() gives, not {value!r}.")
+
+
+def _makes_initializers(fn: Any) -> bool:
+    name = function_name(fn)
+    return name not in ("zeros", "ones") and fn is getattr(jax.nn.initializers, name, None)
 
 
 def require_axes(layer: Layer, x: Any, layout: str, least: int, most: int = 64) -> None:
@@ -88,13 +107,17 @@ def kernel_for(params: PyTree, shape: tuple[int, ...], groups: int = 1) -> jax.A
     return leaf(params, "kernel", shape)
 
 
-def add_bias(params: PyTree, y: jax.Array, wanted: bool) -> jax.Array:
-    """Add the bias along the last axis if the layer has one, and refuse one that would be ignored."""
-    if wanted:
-        return y + leaf(params, "bias", y.shape[-1:]).astype(y.dtype)
-    if "bias" in params:
+def bias_for(params: PyTree, features: int, wanted: bool) -> jax.Array | None:
+    """Return the bias if the layer has one, and refuse one that would be ignored."""
+    if not wanted and "bias" in params:
         raise fault("bias", f"is in the params but this layer has bias=False. {OTHER_MODEL}")
-    return y
+    return leaf(params, "bias", (features,)) if wanted else None
+
+
+def add_bias(params: PyTree, y: jax.Array, wanted: bool) -> jax.Array:
+    """Add the bias, if the layer has one, along the last axis."""
+    bias = bias_for(params, y.shape[-1], wanted)
+    return y if bias is None else y + bias.astype(y.dtype)
 
 
 def split_padded(layer: Layer, x: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """The usual ways to put layers together."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxnet.nn.checks import fault, require_axes
 from jaxnet.nn.container import Call, Container
+from jaxnet.nn.fusing import fused
 from jaxnet.nn.layer import LayerLike, settle
 from jaxnet.tree import PyTree
 
@@ -28,6 +30,13 @@ class Sequential(Container):
         for name, _ in self.children:
             x = call(name, x)
         return x
+
+    def _fused(self) -> Container:
+        if type(self).combine is not Sequential.combine:
+            return self
+        twin = copy.copy(self)
+        settle(twin, children=fused(self.children))
+        return twin
 
 
 class Residual(Container):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxnet.nn.checks import OTHER_MODEL, fault, within
-from jaxnet.nn.layer import Key, Lambda, Layer, LayerLike, Padded, as_array, as_layer, settle
+from jaxnet.nn.layer import Key, Lambda, Layer, LayerLike, Padded, as_array, as_layer, run_forward, settle
 from jaxnet.tree import PyTree
 
 Call = Callable[[str, Any], Any]
@@ -79,12 +79,16 @@ class Container(Layer):
                 return layer.fn(x)
             own, own_key = updated.get(name, {}), child_key(key, f"{name}/{calls[name]}")
             calls[name] += 1  # a child that runs twice draws twice
-            y, own = layer.forward(params.get(self.owner(name), {}), own, x, key=own_key, train=train)
+            y, own = run_forward(layer, params.get(self.owner(name), {}), own, x, own_key, train)
             if jax.tree.leaves(own):
                 updated[name] = own
             return y
 
-        return _combine(self, run, x), updated
+        return _combine(self._fused(), run, x), updated
+
+    def _fused(self) -> "Container":
+        """A container with the same result that `forward` runs in place of this one."""
+        return self
 
     def __repr__(self) -> str:
         parts = [
@@ -217,7 +221,7 @@ def _leaf_shapes(layer: Layer, example: PyTree) -> tuple[PyTree, PyTree]:
     def run(x: PyTree) -> tuple[PyTree, PyTree]:
         key = jax.random.key(0)
         params = layer.init(key, example)
-        return layer.forward(params, layer.init_buffers(example), x, key=key, train=False)[0], params
+        return run_forward(layer, params, layer.init_buffers(example), x, key, False)[0], params
 
     return jax.eval_shape(run, example)
 

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxnet import ops
-from jaxnet.nn.checks import add_bias, fault, float_dtype, kernel_for, require_positive
+from jaxnet.nn.checks import bias_for, fault, float_dtype, kernel_for, require_options, require_positive
 from jaxnet.nn.initializers import LECUN, ZEROS, Initializer
-from jaxnet.nn.layer import Key, Layer
+from jaxnet.nn.layer import Deferred, Key, Layer
 from jaxnet.nn.linear import init_affine
 from jaxnet.nn.windows import Padding, Pairs, Sizes, padding_for, per_axis, require_fit, settle_padding, settle_sizes
+from jaxnet.ops.convolution import conv_axes
 from jaxnet.tree import PyTree
 
 
@@ -36,6 +38,7 @@ class Conv(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "features", "groups")
+        require_options(self)
         settle_sizes(self, "kernel_size", "stride", "dilation")
         settle_padding(self, self.padding)
         if self.features % self.groups:
@@ -45,12 +48,23 @@ class Conv(Layer):
         return init_affine(self, key, self._kernel_shape(x), float_dtype(self, x))
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
+        return self.defer(params, x).finish(None), buffers
+
+    def defer(self, params: PyTree, x: Any) -> Deferred:
+        """Check the input. `finish` takes the (window, stride, padding) of a max-pool to follow, or None."""
         kernel = kernel_for(params, self._kernel_shape(x), self.groups)
         stride, dilation = per_axis(self, self.stride, x), per_axis(self, self.dilation, x)
         reach = tuple((size - 1) * gap + 1 for size, gap in zip(kernel.shape[:-2], dilation, strict=True))
         window = self._window(x, reach, stride, padding_for(self, self.padding, x))
-        y = ops.conv(jnp.asarray(x, kernel.dtype), kernel, dilation=dilation, groups=self.groups, **window)
-        return add_bias(params, y, self.bias), buffers
+        convolve = partial(ops.conv, jnp.asarray(x, kernel.dtype), kernel, dilation=dilation, groups=self.groups)
+        bias = bias_for(params, self.features, self.bias)
+
+        def finish(max_pool: Any) -> jax.Array:
+            y = convolve(**window, max_pool=max_pool)
+            return y if bias is None else y + bias.astype(y.dtype)
+
+        space = (axis.count for axis in conv_axes(x.shape, kernel.shape, dilation=dilation, **window))
+        return Deferred((x.shape[0], *space, self.features), kernel.dtype, finish)
 
     def _kernel_shape(self, x: Any) -> tuple[int, ...]:
         float_dtype(self, x)

@@ -45,7 +45,7 @@ class Layer:
     def apply(self, params: PyTree, x: PyTree, buffers: PyTree = None) -> PyTree:
         """Return the output in inference mode."""
         x = jax.tree.map(as_array, x)
-        return self.forward(params, {} if buffers is None else buffers, x, key=jax.random.key(0), train=False)[0]
+        return run_forward(self, params, {} if buffers is None else buffers, x, jax.random.key(0), False)[0]
 
     @property
     def kind(self) -> str:
@@ -122,6 +122,25 @@ class Custom(Layer):
 
     def forward(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> tuple[PyTree, PyTree]:
         return self.apply_fn(params, x), buffers
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """An output not yet computed. The next layer calls `finish`, with its own share of the work."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    finish: Callable[[Any], jax.Array]
+
+
+def run_forward(
+    layer: Layer, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool
+) -> tuple[PyTree, PyTree]:
+    """Call `forward`, and refuse a bare output, whose first row would pass for the whole."""
+    result = layer.forward(params, buffers, x, key=key, train=train)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"{type(layer).__name__}.forward must return a pair. End it with: return output, buffers")
+    return result
 
 
 def as_layer(value: LayerLike) -> Layer:

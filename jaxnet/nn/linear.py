@@ -1,5 +1,6 @@
 """Layers that are one matrix: dense products and embeddings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,19 @@ import numpy as np
 
 from jaxnet import ops
 from jaxnet.errors import OutOfRange
-from jaxnet.nn.checks import add_bias, fault, float_dtype, kernel_for, leaf, require_axes, require_positive
+from jaxnet.nn.checks import (
+    add_bias,
+    fault,
+    float_dtype,
+    kernel_for,
+    leaf,
+    require_axes,
+    require_options,
+    require_positive,
+)
 from jaxnet.nn.container import child_key
 from jaxnet.nn.initializers import LECUN, UNIT_NORMAL, ZEROS, Initializer
-from jaxnet.nn.layer import Cache, Key, Layer
+from jaxnet.nn.layer import Cache, Deferred, Key, Layer
 from jaxnet.tree import PyTree
 
 
@@ -35,6 +45,7 @@ class Dense(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "features")
+        require_options(self)
 
     def init(self, key: Key, x: Any) -> PyTree:
         dtype = float_dtype(self, x)
@@ -59,6 +70,7 @@ class Embed(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "vocabulary", "features")
+        require_options(self)
 
     def init(self, key: Key, x: Any) -> PyTree:
         return {"kernel": self.kernel_init(key, (self.vocabulary, self.features), jnp.result_type(float))}
@@ -66,6 +78,18 @@ class Embed(Layer):
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
         self.check(x)
         return ops.embed(leaf(params, "kernel", (self.vocabulary, self.features)), jnp.asarray(x)), buffers
+
+    def defer(self, params: PyTree, x: Any) -> Deferred:
+        """Check the ids. `finish` takes a function of each row, and returns its values with time as the first axis."""
+        self.check(x)
+        table = leaf(params, "kernel", (self.vocabulary, self.features))
+
+        def finish(of_rows: Callable[[jax.Array], jax.Array]) -> jax.Array:
+            ids = jnp.asarray(x).T
+            fewer_rows = isinstance(ids.size, int) and self.vocabulary < ids.size
+            return ops.embed(of_rows(table), ids) if fewer_rows else of_rows(ops.embed(table, ids))
+
+        return Deferred((*x.shape, self.features), table.dtype, finish)
 
     def check(self, ids: Any) -> None:
         """Refuse ids that are not integers or, where their values are known, not in the vocabulary."""
@@ -88,6 +112,7 @@ class PositionEmbed(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "context")
+        require_options(self)
 
     def init(self, key: Key, x: Any) -> PyTree:
         dtype = float_dtype(self, x)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet import ops
-from jaxnet.nn.checks import add_bias, fault, float_dtype, leaf, require_axes, require_positive
+from jaxnet.nn.checks import add_bias, bias_for, fault, float_dtype, leaf, require_axes, require_positive
 from jaxnet.nn.initializers import ONES, Initializer, full
 from jaxnet.nn.layer import Key, Layer
 from jaxnet.tree import FrozenBuffers, PyTree
@@ -29,6 +29,10 @@ class _Norm(Layer):
     def _normalize(self, params: PyTree, x: jax.Array, mean: Any, variance: jax.Array) -> jax.Array:
         factor = jax.lax.rsqrt(variance + self.epsilon) * leaf(params, "scale", x.shape[-1:])
         return add_bias(params, (x - mean) * factor, self.bias).astype(x.dtype)
+
+    def _affine(self, params: PyTree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale, bias = leaf(params, "scale", x.shape[-1:]), bias_for(params, x.shape[-1], self.bias)
+        return scale, jnp.zeros_like(scale) if bias is None else bias
 
     def _input(self, x: Any) -> jax.Array:
         float_dtype(self, x)
@@ -61,16 +65,16 @@ class BatchNorm(_Norm):
         # A single value has no variance to normalise with, as in a last batch of one row.
         if not train or isinstance(buffers, FrozenBuffers) or math.prod(x.shape[:-1]) == 1:
             return self._normalize(params, x, *self._stored(buffers, x)), buffers
-        mean, variance = ops.moments(x, tuple(range(x.ndim - 1)))
+        y, mean, variance = ops.batch_norm(x, *self._affine(params, x), self.epsilon)
         if buffers:
             old_mean, old_variance = self._stored(buffers, x)
             count = self.momentum * buffers["count"] + x.shape[0]
 
             def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-                return (old + x.shape[0] / count * (jax.lax.stop_gradient(new).ravel() - old)).astype(old.dtype)
+                return (old + x.shape[0] / count * (new - old)).astype(old.dtype)
 
             buffers = {"mean": blend(old_mean, mean), "variance": blend(old_variance, variance), "count": count}
-        return self._normalize(params, x, mean, variance), buffers
+        return y, buffers
 
     def _stored(self, buffers: PyTree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if not isinstance(buffers, Mapping) or "mean" not in buffers:
@@ -87,7 +91,7 @@ class LayerNorm(_Norm):
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
         x = self._input(x)
-        return self._normalize(params, x, *ops.moments(x, (x.ndim - 1,))), buffers
+        return ops.layer_norm(x, *self._affine(params, x), self.epsilon), buffers
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

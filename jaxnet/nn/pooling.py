@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxnet import ops
 from jaxnet.nn.checks import fault, float_dtype, split_padded
-from jaxnet.nn.layer import Key, Layer
+from jaxnet.nn.layer import Deferred, Key, Layer
 from jaxnet.nn.windows import Padding, Sizes, padding_for, per_axis, require_fit, settle_padding, settle_sizes, space_of
 from jaxnet.tree import PyTree
 
@@ -29,21 +29,23 @@ class _Pool(Layer):
         require_fit(self, window, padding, x)
         if not isinstance(padding, str) and any(max(pair) >= w for pair, w in zip(padding, window, strict=True)):
             raise fault(self, f"has padding {padding}, so some of its windows of {window} would hold only padding.")
-        return jnp.asarray(x), window, per_axis(self, self.stride or self.size, x), padding
+        return window, per_axis(self, self.stride or self.size, x), padding
 
 
 class MaxPool(_Pool):
     """The largest value in each window. `stride` is `size` unless given, and `padding` is as for `Conv`."""
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
-        return ops.max_pool(*self._arguments(x)), buffers
+        settings = self._arguments(x)
+        return x.finish(settings) if isinstance(x, Deferred) else ops.max_pool(jnp.asarray(x), *settings), buffers
 
 
 class AvgPool(_Pool):
     """The mean of each window, not counting padding. `stride` is `size` unless given."""
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
-        return ops.avg_pool(*self._arguments(x)), buffers
+        settings = self._arguments(x)
+        return ops.avg_pool(jnp.asarray(x), *settings), buffers
 
 
 @dataclass(frozen=True, repr=False)

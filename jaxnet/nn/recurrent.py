@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet import ops
-from jaxnet.nn.checks import fault, float_dtype, kernel_for, leaf, require_axes, require_positive
+from jaxnet.nn.checks import fault, float_dtype, kernel_for, leaf, require_axes, require_options, require_positive
 from jaxnet.nn.container import child_key
 from jaxnet.nn.initializers import LECUN, Initializer, full
-from jaxnet.nn.layer import Cache, Key, Layer
+from jaxnet.nn.layer import Cache, Deferred, Key, Layer
 from jaxnet.tree import PyTree
 
 State = dict[str, jax.Array]
@@ -36,6 +36,7 @@ class Recurrent(Layer):
 
     def __post_init__(self) -> None:
         require_positive(self, "features")
+        require_options(self)
 
     def init(self, key: Key, x: Any) -> PyTree:
         dtype, width = self._dtype(x), len(self.gate_biases) * self.features
@@ -77,7 +78,8 @@ class Recurrent(Layer):
         state = self._zeros(x) if state is None else state
         width, needed = len(self.gate_biases) * self.features, (x.shape[0], self.features)
         kernel = kernel_for(params, (x.shape[-1], width))
-        weights = kernel, leaf(params, "recurrent_kernel", (self.features, width)), leaf(params, "bias", (width,))
+        recurrent_kernel = leaf(params, "recurrent_kernel", (self.features, width))
+        bias = leaf(params, "bias", (width,))
         for name in self.state_names:
             if state[name].shape != needed:
                 raise fault(
@@ -86,18 +88,21 @@ class Recurrent(Layer):
                     "batch must continue row i of the last: use Dataset.from_token_lanes, without microbatches.",
                 )
         first = tuple(jnp.asarray(state[name], kernel.dtype) for name in self.state_names)
-        y, last = self._run(params, jnp.asarray(x, kernel.dtype), first, *weights)
+
+        def project(rows: jax.Array) -> jax.Array:
+            return ops.dense(rows.astype(kernel.dtype), kernel) + bias
+
+        # The input's share of the gates is one large product outside the loop.
+        drive = x.finish(project) if isinstance(x, Deferred) else project(jnp.asarray(x).swapaxes(0, 1))
+        y, last = self._run(params, drive, first, recurrent_kernel)
         return y, {name: value.astype(state[name].dtype) for name, value in zip(self.state_names, last, strict=True)}
 
-    def _run(self, params: PyTree, x: jax.Array, state: Any, *weights: jax.Array) -> tuple[jax.Array, Any]:
-        kernel, recurrent_kernel, bias = weights
-
+    def _run(self, params: PyTree, drive: jax.Array, state: Any, recurrent_kernel: jax.Array) -> tuple[jax.Array, Any]:
         def step(hidden: jax.Array, from_input: jax.Array) -> tuple[jax.Array, jax.Array]:
             hidden = self._cell(params, hidden, from_input, ops.dense(hidden, recurrent_kernel))
             return hidden, hidden
 
-        # The input's share of the gates is one large product outside the loop.
-        hidden, outputs = jax.lax.scan(step, state[0], ops.dense(x.swapaxes(0, 1), kernel) + bias)
+        hidden, outputs = jax.lax.scan(step, state[0], drive)
         return outputs.swapaxes(0, 1), (hidden,)
 
     def _cell(self, params: PyTree, hidden: jax.Array, from_input: jax.Array, from_hidden: jax.Array) -> jax.Array:
@@ -140,5 +145,5 @@ class LSTM(Recurrent):
     gate_biases = (0.0, 1.0, 0.0, 0.0)  # an open forget gate lets gradients through from the start
     state_names = ("hidden", "cell")
 
-    def _run(self, params: PyTree, x: jax.Array, state: Any, *weights: jax.Array) -> tuple[jax.Array, Any]:
-        return ops.lstm(x, state, *weights)
+    def _run(self, params: PyTree, drive: jax.Array, state: Any, recurrent_kernel: jax.Array) -> tuple[jax.Array, Any]:
+        return ops.lstm(drive, state, recurrent_kernel)

@@ -9,7 +9,7 @@ from jaxnet.ops.elementwise import dropout
 from jaxnet.ops.normalizing import batch_norm, layer_norm, moments
 from jaxnet.ops.pooling import avg_pool, max_pool
 from jaxnet.ops.products import dense, embed
-from jaxnet.ops.recurrence import lstm, lstm_gates
+from jaxnet.ops.recurrence import lstm
 
 __all__ = [
     "attention",
@@ -21,7 +21,6 @@ __all__ = [
     "embed",
     "layer_norm",
     "lstm",
-    "lstm_gates",
     "max_pool",
     "moments",
 ]

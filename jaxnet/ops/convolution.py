@@ -40,13 +40,21 @@ def conv(
     Array([1., 3., 5.], dtype=float32)
     """
     input_dilation = tuple(input_dilation or (1,) * (x.ndim - 2))
-    space = tuple((size - 1) * step + 1 for size, step in zip(x.shape[1:-1], input_dilation, strict=True))
-    axes = sliding(space, kernel.shape[:-2], stride, padding, dilation)
+    axes = conv_axes(x.shape, kernel.shape, stride, padding, dilation, input_dilation)
     pool = max_pool and sliding(tuple(axis.count for axis in axes), *max_pool)
     if pool and max(input_dilation) == 1 and has_cpu_form(pool):
         return _conv(x, kernel, axes, groups, input_dilation, pool)
     y = _conv(x, kernel, axes, groups, input_dilation, None)
     return pooling.max_pool(y, *max_pool) if max_pool else y
+
+
+def conv_axes(
+    shape: Sizes, kernel_shape: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, input_dilation: Sizes = ()
+) -> Axes:
+    """Describe the spatial axes of `conv` for arrays of these shapes."""
+    steps = input_dilation or (1,) * len(stride)
+    space = tuple((size - 1) * step + 1 for size, step in zip(shape[1:-1], steps, strict=True))
+    return sliding(space, kernel_shape[:-2], stride, padding, dilation)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))

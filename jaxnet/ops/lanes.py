@@ -9,7 +9,6 @@ loops run one after the other and give the same result.
 2. Ten operations are ready at the same moment. Only then does XLA hand the later half of them to another thread.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnet.hardware import usable_cores
 from jaxnet.ops.memory import Keep, stored
 from jaxnet.ops.windows import excerpt
 
@@ -30,8 +30,7 @@ Lane = tuple[Body, Callable[[], Any]]
 
 def cores() -> int:
     """The number of cores that one program has to itself."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return allowed if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
+    return usable_cores() if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
 
 
 def scan_rows(
@@ -48,14 +47,16 @@ def scan_rows(
         return lax.scan(partial(step, shared, keep=stored), carry, xs, reverse=reverse)
 
     def lane(shared: Any, carry: Any, xs: Any, part: slice) -> Lane:
+        xs = jax.tree.map(lambda x: x[:, part], xs)
+
         def body(done: Array, state: tuple, keep: Keep) -> tuple:
             time = steps - 1 - done if reverse else done
-            carry, y = step(shared, state[0], jax.tree.map(lambda x: x[part], _read(xs, time)), keep)
+            carry, y = step(shared, state[0], _read(xs, time), keep)
             return carry, _write(state[1], y, time)
 
         def start() -> tuple:
             first = jax.tree.map(lambda leaf: leaf[part], carry)
-            _, y = jax.eval_shape(partial(step, keep=stored), shared, first, jax.tree.map(lambda x: x[0, part], xs))
+            _, y = jax.eval_shape(partial(step, keep=stored), shared, first, _read(xs, 0))
             return first, jax.tree.map(lambda y: jnp.zeros((steps, *y.shape), y.dtype), y)
 
         return body, start
@@ -104,7 +105,7 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
 
     def fast(shared: Any, xs: Any) -> tuple[Any, Any]:
         ys, sums = zip(*_side_by_side(steps, lane(shared, xs, 0, steps), lane(shared, xs, steps, steps)), strict=True)
-        return jax.tree.map(partial(_joined, 0), *ys), jax.tree.map(jnp.add, *sums)
+        return jax.tree.map(lambda *two: stored(_joined(0, *two)), *ys), jax.tree.map(jnp.add, *sums)
 
     xs = jax.tree.map(lambda x: excerpt(x, {0: (0, lanes * steps * length)}), xs)
     shapes = jax.eval_shape(lambda: function(shared, jax.tree.map(lambda x: x[:length], xs), stored))
@@ -121,7 +122,7 @@ def _write(tree: Any, values: Any, index: Array) -> Any:
 
 
 def _joined(axis: int, *halves: Array) -> Array:
-    return stored(jnp.concatenate(halves, axis))
+    return jnp.concatenate(halves, axis)
 
 
 def _unless_mapped(fast: Callable, plain: Callable) -> Callable:

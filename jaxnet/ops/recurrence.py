@@ -7,20 +7,17 @@ from jax import Array, lax
 
 from jaxnet.ops.forms import with_form
 from jaxnet.ops.lanes import Keep, cores, scan_rows
-from jaxnet.ops.memory import stored, widened
-from jaxnet.ops.products import dense
+from jaxnet.ops.memory import stored, weight_gradient, widened
 
 State = tuple[Array, Array]
 
 
-def lstm(x: Array, state: State, kernel: Array, recurrent_kernel: Array, bias: Array) -> tuple[Array, State]:
-    """Run an LSTM over `x` of shape (N, T, in) from `state` = (h, c). The gates' order is i, f, g, o."""
-    return lstm_gates(dense(x.swapaxes(0, 1), kernel) + bias, state, recurrent_kernel)
-
-
 @jax.jit
-def lstm_gates(drive: Array, state: State, recurrent_kernel: Array) -> tuple[Array, State]:
-    """Run an LSTM given `drive`, of shape (T, N, 4 H): the input's share of the gates at every step."""
+def lstm(drive: Array, state: State, recurrent_kernel: Array) -> tuple[Array, State]:
+    """Run an LSTM given `drive`, of shape (T, N, 4 H): the input's share of the gates at every step.
+
+    Return the outputs, of shape (N, T, H), and the last state (h, c). The gates' order is i, f, g, o.
+    """
     results = with_form(_plain, _forward, _backward, *map(widened, (drive, *state, recurrent_kernel)))
     outputs, state = jax.tree.map(lambda leaf: leaf.astype(drive.dtype), results)
     return outputs.swapaxes(0, 1), state
@@ -78,4 +75,8 @@ def _backward(saved: tuple, cotangents: tuple[Array, State], _: tuple) -> tuple[
     dfirst, ddrive = scan_rows(
         step, stored(kernel.T), dlast, (doutputs, earlier(c, cells), cells, gates), reverse=True, lanes=_in_lanes(gates)
     )
-    return ddrive, *dfirst, earlier(h, outputs).reshape(-1, len(kernel)).T @ ddrive.reshape(-1, kernel.shape[1])
+    # Each lane's half is read where it lies, which saves joining them.
+    rows, hidden = h.shape[0], earlier(h, outputs)
+    parts = [slice(rows // 2), slice(rows // 2, rows)] if _in_lanes(gates) else [slice(None)]
+    flat = ((x[:, part].reshape(-1, x.shape[-1]) for x in (hidden, ddrive)) for part in parts)
+    return ddrive, *dfirst, sum(weight_gradient(*pair, stored) for pair in flat)

@@ -41,6 +41,8 @@ def agree():
             for a, b in zip(jax.tree.leaves(found[name]), jax.tree.leaves(expected[name]), strict=True):
                 assert (a.shape, a.dtype) == (b.shape, b.dtype), name
                 a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-                np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(initial=1), equal_nan=False, err_msg=name)
+                np.testing.assert_allclose(
+                    a, b, atol=tolerance * np.abs(b).max(initial=1), equal_nan=False, err_msg=name
+                )
 
     return check

@@ -7,7 +7,9 @@ import pytest
 from jaxnet import ops
 
 
-@pytest.mark.parametrize(("causal", "mask_shape"), [(False, None), (True, None), (True, (2, 1, 1, 7)), (False, (2, 3, 5, 7))])
+@pytest.mark.parametrize(
+    ("causal", "mask_shape"), [(False, None), (True, None), (True, (2, 1, 1, 7)), (False, (2, 3, 5, 7))]
+)
 def test_attention(agree, causal, mask_shape):
     mask = None if mask_shape is None else (np.random.default_rng(0).random(mask_shape) < 0.6) | (np.arange(7) == 0)
     found = partial(ops.attention, causal=causal, mask=mask)
