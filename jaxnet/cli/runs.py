@@ -106,10 +106,15 @@ def _refuse_another_run(folder: Path, data: Data, settings: Settings) -> None:
     if not (folder / CONFIG).exists():
         raise FileExistsError(f"{folder} holds {found[0]}, which is not from a run of this command. Use another --out.")
     theirs, ours = identity(*_read_config(folder)), identity(settings, data.encoding)
-    name = next((name for name in ours if ours[name] != theirs[name]), None)
-    if name and found != [Path(CONFIG)]:  # a run that failed before it saved anything has nothing to lose
-        difference = "data is not this one's" if name == "data" else f"{name} is {theirs[name]}, not {ours[name]}"
-        raise FileExistsError(f"{folder} holds a different run: its {difference}. Use another --out, or delete it.")
+    differences = [
+        "data is not this one's" if name == "data" else f"{name} is {theirs[name]}, not {ours[name]}"
+        for name in ours
+        if ours[name] != theirs[name]
+    ]
+    if differences and found != [Path(CONFIG)]:  # a run that failed before it saved anything has nothing to lose
+        raise FileExistsError(
+            f"{folder} holds a different run: its {'; its '.join(differences)}. Use another --out, or delete it."
+        )
     if Path(MODEL) in found and not any(CHECKPOINTS in path.parts for path in found):
         raise FileExistsError(f"{folder} holds a finished run but no checkpoints to go on from. Use another --out.")
 

@@ -44,7 +44,7 @@ def test_another_run_is_refused_and_nothing_changes(train, blobs):
     np.savez("other.npz", **arrays)
     assert "its data is" in train(data="other.npz", fails=True).err
     assert "--seed is 0, not 1" in train("--seed", 1, fails=True).err
-    assert "--optimizer is adamw, not sgd" in train("--optimizer", "sgd", "--learning-rate", 0.01, fails=True).err
+    assert "--optimizer is adamw, not sgd" in train("--optimizer", "sgd", fails=True).err
     assert "went further" in train("--epochs", 1, fails=True).err
     with filelock.FileLock("run/.lock"):
         assert "live run" in train("--epochs", 3, fails=True).err
