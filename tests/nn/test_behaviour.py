@@ -209,3 +209,35 @@ def test_summary_computes_nothing_and_escapes_names():
     assert table.rows == (("<b>", "Dense(100000)", (7, 10**5), 10**9 + 10**5),)
     assert "&lt;b&gt;" in table._repr_html_()
     assert "<b>" not in table._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.Dense(784, 1), "Dense's bias must be True or False"),
+        (lambda: nn.Dense(128, jax.nn.relu), "an activation is a layer"),
+        (lambda: nn.LSTM(3, 20), "LSTM's stateful"),
+        (lambda: nn.MultiHeadAttention(64, 4), "MultiHeadAttention's causal"),
+        (lambda: nn.Conv(4, 3, kernel_init="he_normal"), "Conv's kernel_init"),
+        (lambda: nn.Embed(4, 3, jax.nn.initializers.he_normal), "Embed's kernel_init"),
+    ],
+)
+def test_arguments_in_the_order_of_other_frameworks_are_refused(build, message):
+    with pytest.raises(TypeError, match=message):
+        build()
+
+
+def test_initialisers_that_need_no_call_are_taken():
+    params = nn.Dense(2, kernel_init=jax.nn.initializers.zeros, bias_init=jax.nn.initializers.ones).init(KEY, X)
+    assert not params["kernel"].any() and params["bias"].tolist() == [1, 1]
+
+
+def test_a_forward_that_forgets_its_buffers_is_refused():
+    class Bare(nn.Layer):
+        def forward(self, params, buffers, x, *, key, train):
+            return x
+
+    model, two_rows = nn.Sequential(Bare()), X[:2]
+    for call, first in [(Bare().apply, {}), (model.apply, {}), (model.init, KEY)]:
+        with pytest.raises(TypeError, match="return output, buffers"):
+            call(first, two_rows)
