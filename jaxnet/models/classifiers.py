@@ -22,7 +22,9 @@ def as_images(x: Any) -> Any:
     """`scale_pixels` for `(batch, height, width, channels)`. Grey images may lack the last axis."""
     if x.ndim not in (3, 4):
         raise ValueError(f"This model takes images (batch, height, width, channels), but got shape {x.shape}.")
-    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[2] == x.shape[3] > 4:
+    if x.ndim == 3 and x.shape[2] in (1, 3) and x.shape[1] > 4:
+        raise ValueError(f"Shape {x.shape} is one image, but this model takes a batch. Use x[None].")
+    if x.ndim == 4 and x.shape[1] in (1, 3) and min(x.shape[2:]) > 4:
         raise ValueError(f"Images of shape {x.shape} have their channels first. Use x.transpose(0, 2, 3, 1).")
     return scale_pixels(x[..., None] if x.ndim == 3 else x)
 

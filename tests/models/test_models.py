@@ -75,3 +75,9 @@ def test_temperature_and_top_k_give_the_right_frequencies():
 def test_sampling_refuses_what_it_would_get_wrong(model, prompt, message):
     with pytest.raises(ValueError, match=message):
         models.sample(model, model.init(KEY, IDS), prompt, 3)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((32, 32, 3), "one image"), ((2, 3, 32, 48), "channels first")])
+def test_images_with_their_axes_misread_are_refused(shape, message):
+    with pytest.raises(ValueError, match=message):
+        nn.output_shape(models.resnet(), np.zeros(shape, np.uint8))
