@@ -88,7 +88,9 @@ def stack_padded(leaves: Sequence[Any], shape: Any, value: Any) -> np.ndarray:
     """Stack leaves, padding each axis at its end to the size in `shape`, or where that is None, to the longest."""
     arrays = [np.asarray(leaf) for leaf in leaves]
     rank = arrays[0].ndim
-    wanted: list[Any] = [None] * rank if shape is None else [shape] if np.isscalar(shape) else list(shape)
+    if np.isscalar(shape):
+        shape = [shape] if rank else []  # one length for all arrays leaves a label alone
+    wanted: list[Any] = [None] * rank if shape is None else list(shape)
     if len(ranks := {len(wanted), *(array.ndim for array in arrays)}) > 1:
         raise ValueError(f"padded_batch needs elements and padded_shapes of one rank, but got ranks {sorted(ranks)}.")
     if rank == 0:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxnet.data import sources
-from jaxnet.data.nests import Nest, describe
+from jaxnet.data.nests import Nest, describe, named_leaves
 from jaxnet.data.stages import Rows, Stage
 
 
@@ -51,7 +51,7 @@ class Concatenate(_Join):
             return
         if first.source is second.source:
             self.source = first.source
-        elif describe(first.source.layout()) == describe(second.source.layout()):
+        elif _alike(first.source.layout(), second.source.layout()):
             self.source, self._offset = sources.end_to_end(first.source, second.source), first.source.length
 
     def stream(self, epoch: int) -> Iterator[Nest]:
@@ -68,3 +68,15 @@ class Concatenate(_Join):
         if not early.all():
             rows[~early] = second.rows(epoch, positions[~early] - int(first.cardinality)) + self._offset
         return rows
+
+
+def _alike(first: Nest, second: Nest) -> bool:
+    """Whether two layouts differ at most in the widths of their dtypes. Those that no batch could mix are refused."""
+    ours, theirs = dict(named_leaves(first)), dict(named_leaves(second))
+    pairs = [(leaf, theirs[path]) for path, leaf in ours.items() if path in theirs]
+    if ours.keys() != theirs.keys() or any((a.dtype.kind == "f") != (b.dtype.kind == "f") for a, b in pairs):
+        raise TypeError(
+            f"Cannot concatenate {describe(first)} with {describe(second)}. Both need the same structure, and floats "
+            "in the same places: raw pixels would be mixed with scaled ones. Convert one of them first."
+        )
+    return all(a.shape == b.shape and a.dtype.kind == b.dtype.kind for a, b in pairs)

@@ -92,13 +92,13 @@ def side_by_side(sources: Sequence[Source], rebuild: Callable[[Sequence[Nest]], 
 
 
 def end_to_end(first: Source, second: Source) -> Source:
-    """The rows of one source and then those of another with the same layout."""
+    """The rows of one source and then those of another with the same shapes, in the wider of their dtypes."""
 
     def gather(arrays: Nest, rows: np.ndarray) -> Nest:
         early = rows < first.length
 
         def merge(parts: Sequence[np.ndarray]) -> Any:
-            merged = np.empty((*rows.shape, *parts[0].shape[1:]), parts[0].dtype)
+            merged = np.empty((*rows.shape, *parts[0].shape[1:]), np.result_type(*parts))
             merged[early], merged[~early] = parts
             return merged[()]
 

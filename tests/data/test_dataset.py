@@ -236,3 +236,20 @@ def test_the_pipeline_runs_without_jax_and_a_live_prefetch_does_not_hold_up_exit
     program = "import sys, jaxnet; it = iter(jaxnet.Dataset.range(3).repeat().map(abs, 2).prefetch()); next(it)"
     result = subprocess.run([sys.executable, "-c", f"{program}; assert 'jax' not in sys.modules"], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_concatenate_shuffles_across_key_orders_and_widths():
+    first = Dataset.from_arrays({"x": np.int8([1, 2]), "name": ["a", "b"]})
+    second = Dataset.from_arrays({"name": ["long"], "x": np.int64([1000])})
+    (batch,) = listed(first.concatenate(second).shuffle().batch(3))
+    assert sorted(zip(batch["x"], batch["name"], strict=True)) == [(1, "a"), (2, "b"), (1000, "long")]
+
+
+@pytest.mark.parametrize("other", [np.ones(2, np.float32), (np.uint8([1]), np.uint8([1]))])
+def test_concatenate_refuses_what_no_batch_should_mix(other):
+    with pytest.raises(TypeError, match=r"Cannot concatenate uint8\[\] with"):
+        Dataset.from_arrays(np.uint8([255, 255])).concatenate(Dataset.from_arrays(other))
+
+
+def test_one_padded_length_leaves_labels_alone():
+    assert listed(generated(([1, 2], 0), ([3], 1)).padded_batch(2, 3)) == [([[1, 2, 0], [3, 0, 0]], [0, 1])]
