@@ -71,7 +71,7 @@ def minimize(
 
     if isinstance(optimizer, str) and optimizer == "newton":
         optimizer = _newton(value_at)
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps):
         raise TypeError(f'optimizer must be an Optax optimiser, as in optax.sgd(0.1), or "newton", not {optimizer!r}.')
     rule = optax.with_extra_args_support(optimizer)
 
@@ -117,8 +117,8 @@ def check_gradients(
         args: Pytrees, such as params and a batch.
         order: Derivatives up to this order are checked.
         modes: `"rev"` checks what `jax.grad` uses, and `"fwd"` what `jax.jvp` uses, which a `custom_vjp` lacks.
-        step: The step of the differences: 1e-6, or 1e-3 if `f` itself narrows its values below float64.
-        tolerance: Relative and absolute: 1e-5, or 1e-2 if `f` narrows.
+        step: The step of the differences: 1e-6, or 1e-3 if the result of `f` is narrower than float64.
+        tolerance: Relative and absolute: 1e-5, or 1e-2 for such a result.
 
     >>> check_gradients(rosenbrock, 0.0, 2.0, order=2)
     """
@@ -137,7 +137,15 @@ def check_gradients(
             raise AssertionError("f is not finite at these arguments, so it has no gradient to check.")
         narrows = any(_is_float(output) and np.asarray(output).itemsize < 8 for output in outputs)
         step, tolerance = step or (1e-3 if narrows else 1e-6), tolerance or (1e-2 if narrows else 1e-5)
-        test_util.check_grads(of_varied, (varied,), positive_int("order", order), modes, tolerance, tolerance, step)
+        order = positive_int("order", order)
+        try:
+            test_util.check_grads(of_varied, (varied,), order, modes, tolerance, tolerance, step)
+        except AssertionError as error:
+            error.add_note(
+                "If part of f computes in float32, as a layer does whose params f closes over, rounding fails right "
+                "gradients too. Pass those params as arguments, or give step=1e-3 and tolerance=1e-2."
+            )
+            raise
 
 
 def _is_float(leaf: Any) -> bool:

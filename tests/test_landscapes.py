@@ -121,3 +121,17 @@ def test_check_gradients_never_passes_for_want_of_anything_to_compare():
         jn.check_gradients(sphere, 1, 1)
     with pytest.raises(AssertionError, match="not finite"):
         jn.check_gradients(jnp.log, -1.0)
+
+
+def test_minimize_takes_accumulated_steps():
+    path = minimize(sphere, (4, 8), optax.MultiSteps(optax.sgd(0.25), 2), steps=2)
+    assert path.tolist() == [[4, 8], [4, 8], [2, 4]]
+
+
+def test_check_gradients_explains_a_failure_that_float32_params_cause():
+    layer, x = jn.nn.Residual(jn.nn.Dense(3)), np.ones((2, 3), np.float32)
+    params = layer.init(jax.random.key(0), x)
+    with pytest.raises(AssertionError, match="Pass those params as arguments"):
+        jn.check_gradients(lambda x: layer.apply(params, x), x)
+    jn.check_gradients(layer.apply, params, x)
+    jn.check_gradients(lambda x: layer.apply(params, x), x, step=1e-3, tolerance=1e-2)
