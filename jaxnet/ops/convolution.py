@@ -1,6 +1,5 @@
 """Convolution: the vendor's kernel on an accelerator, and on a CPU the form that suits the kernel and the channels."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -83,12 +82,11 @@ def _form(axes: Axes, groups: int, inputs: int, outputs: int, images: int) -> Fo
         return Depthwise(axes, groups)
     taps = axes[0].taps
     square = len(axes) == 2 and all((axis.stride, axis.dilation, axis.taps) == (1, 1, taps) for axis in axes)
-    if square and taps in (3, int(os.environ.get("W5", 5))) and groups == 1 and min(inputs, outputs) >= 16:
-        form = Winograd(axes, tile=7 - taps)
+    if square and taps in (3, 5) and groups == 1 and min(inputs, outputs) >= 16:
+        form = Winograd(axes, 7 - taps, inputs, outputs)
         # With few tiles, transforming the kernel costs more than the products save.
-        if min(axis.count for axis in axes) > 2 and (
-            not isinstance(images, int) or images * form.rows >= int(os.environ.get("MINT", 64))
-        ):
+        many_tiles = not isinstance(images, int) or images * form.rows >= 64
+        if many_tiles and min(axis.count for axis in axes) > 2:
             return form
     return Patches(axes, groups)
 

@@ -78,9 +78,9 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
     """
     rows, lanes = jax.tree.leaves(xs)[0].shape[0], 2 if cores() == 2 else 1
     most = max(least_rows, (OWN_CACHE if lanes == 2 else SHARED_CACHE) // row_bytes, 1)
-    steps = max(1, rows // (most * lanes))
-    steps = next((even for even in range(steps, 2 * steps + 1) if rows % (even * lanes) == 0), steps)
-    length = -(-rows // (steps * lanes))
+    most = min(most, -(-rows // lanes))
+    length = min(range(most, most // 2, -1), key=lambda length: -rows % (length * lanes))  # the least padding
+    steps = -(-rows // (length * lanes))
 
     def lane(shared: Any, xs: Any, first: int, count: int) -> Lane:
         def run(index: Array | int) -> Any:

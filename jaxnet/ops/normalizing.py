@@ -1,7 +1,7 @@
 """Normalisation by statistics of the input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -47,7 +47,7 @@ def batch_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[Arr
     return y.astype(x.dtype), *lax.stop_gradient(statistics)
 
 
-def _channel_sums(terms, *arrays: Array) -> list[Array]:
+def _channel_sums(terms: Callable[..., tuple[Array, Array]], *arrays: Array) -> list[Array]:
     """Sum the pair `terms(*arrays)` over all axes but the last, without storing them whole."""
     shape = arrays[0].shape
     axis = next(

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.memory import Keep, weight_gradient
+from jaxnet.ops.memory import Keep, stored, weight_gradient
 from jaxnet.ops.windows import Axes, Sizes, fold, padded, taps, unfold
 
 
@@ -35,10 +35,17 @@ class Patches:
         if of_input:
             dpatches = keep(dy @ transposed)
             dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, keep)
-        return dx, None if x is None else weight_gradient(self._patches(x, keep), dy, keep)
+        if x is None:
+            return dx, None
+        patches = self._patches(x, keep)
+        # Over a whole batch, XLA's own form of the product is the one that it shares among threads.
+        return dx, patches.mT @ dy if keep is stored else weight_gradient(patches, dy, keep)
 
     def _patches(self, x: Array, keep: Keep) -> Array:
-        patches = keep(self._by_group(unfold(keep(padded(x, self.axes)), self.axes)))
+        x = padded(x, self.axes)
+        patches = keep(
+            self._by_group(next(taps(x, self.axes)) if max(self.window) == 1 else unfold(keep(x), self.axes))
+        )
         return patches.reshape(self.groups, x.shape[0] * self.rows, -1)
 
     def _by_group(self, x: Array) -> Array:

@@ -31,7 +31,7 @@ def _plain(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[Array, Stat
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return (h, c), h
 
-    state, outputs = lax.scan(step, (h, c), drive, unroll=4)
+    state, outputs = lax.scan(step, (h, c), drive)
     return outputs, state
 
 

@@ -47,20 +47,27 @@ def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
     return reduce(lax.add, terms)
 
 
+def _whole_vectors(x: Array, *axes: int) -> Array:
+    """Pad channels to a multiple of eight. Products over other counts run at a third of the speed."""
+    return excerpt(x, {axis: (0, x.shape[axis] + -x.shape[axis] % 8) for axis in axes})
+
+
 @dataclass(frozen=True)
 class _Tiling:
     """Tiles of an image, and for each axis the matrix that takes a tile to the points."""
 
     axes: Axes
     matrices: tuple[np.ndarray, ...]
+    channels: int
 
     def to_points(self, x: Array, keep: Keep) -> Array:
         """(N, H, W, C) to (points, tiles of all images, C)."""
         if self.axes[0].taps == self.axes[0].stride and x.shape[-1] <= 16:
             # Given so few channels and tiles that do not overlap, LLVM vectorises the wrong loop.
             axes = tuple(replace(axis, taps=axis.taps + 2, after=axis.after + 2) for axis in self.axes)
-            return _Tiling(axes, tuple(np.pad(matrix, [(0, 0), (0, 2)]) for matrix in self.matrices)).to_points(x, keep)
-        x = keep(padded(x, self.axes))
+            matrices = tuple(np.pad(matrix, [(0, 0), (0, 2)]) for matrix in self.matrices)
+            return _Tiling(axes, matrices, self.channels).to_points(x, keep)
+        x = keep(_whole_vectors(padded(x, self.axes), 3))
         for point_axis, axis in [(0, 1), (1, 3)]:
             along = self.axes[point_axis]
             length = along.reach - along.taps + 1
@@ -83,18 +90,19 @@ class _Tiling:
                         columns.append(column)
             x = keep(_mix(np.array(columns).T, parts, axis + 1))
             x = x.reshape(*x.shape[:axis], along.blocks * along.stride, *x.shape[axis + 2 :])
-        return excerpt(x, {1: (0, self.axes[0].size), 2: (0, self.axes[1].size)})
+        return excerpt(x, {1: (0, self.axes[0].size), 2: (0, self.axes[1].size), 3: (0, self.channels)})
 
 
 class Winograd:
     """Convolution of images with stride 1, in square tiles of `tile` outputs."""
 
-    def __init__(self, axes: Axes, tile: int) -> None:
+    def __init__(self, axes: Axes, tile: int, inputs: int, outputs: int) -> None:
         of_input, of_kernel, of_output = zip(*(_matrices(tile, axis.taps) for axis in axes), strict=True)
         overlapping = (replace(a, taps=a.taps + tile - 1, stride=tile, after=a.after + -a.count % tile) for a in axes)
         self.axes = axes
-        self.inputs = _Tiling(tuple(overlapping), of_input)
-        self.outputs = _Tiling(tuple(Axis(a.count, tile, tile, 1, 0, -a.count % tile) for a in axes), of_output)
+        self.inputs = _Tiling(tuple(overlapping), of_input, inputs)
+        adjacent = (Axis(a.count, tile, tile, 1, 0, -a.count % tile) for a in axes)
+        self.outputs = _Tiling(tuple(adjacent), of_output, outputs)
         self.of_kernel = np.kron(*of_kernel).reshape(-1, *(axis.taps for axis in axes))
         self.rows = math.prod(axis.count for axis in self.outputs.axes)
 
@@ -102,10 +110,11 @@ class Winograd:
         return len(self.of_kernel) * max(kernel.shape[-2:])
 
     def weights(self, kernel: Array) -> Array:
-        return jnp.tensordot(self.of_kernel.astype(kernel.dtype), kernel)
+        return jnp.tensordot(self.of_kernel.astype(kernel.dtype), _whole_vectors(kernel, 2, 3))
 
     def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
-        return jnp.tensordot(np.moveaxis(self.of_kernel, 0, -1).astype(dweights.dtype), dweights, 1)
+        dkernel = jnp.tensordot(np.moveaxis(self.of_kernel, 0, -1).astype(dweights.dtype), dweights, 1)
+        return dkernel[..., : shape[-2], : shape[-1]]
 
     def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
         return self.outputs.from_points(keep(self.inputs.to_points(x, keep) @ weights), keep)

@@ -57,6 +57,7 @@ def test_special_forms(agree, shape, kernel, settings):
     check(agree, shape, kernel, **settings)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="runs are a CPU form")
 @pytest.mark.parametrize(("cores", "images", "inputs"), [(2, 23, 16), (2, 12, 1), (8, 23, 1)])
 def test_in_runs_with_a_pool(agree, monkeypatch, cores, images, inputs):
     monkeypatch.setattr(lanes, "cores", lambda: cores)

@@ -1,0 +1,19 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxnet import ops
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 5, 3), (0, 3)])
+def test_dense(agree, shape):
+    agree(ops.dense, jnp.matmul, shape, (3, 4), second=True)
+
+
+def test_dense_in_bfloat16(agree):
+    agree(ops.dense, jnp.matmul, (20, 30), (30, 40), dtype="bfloat16", tolerance=2e-2, scale=0.3)
+
+
+def test_embed_gives_nan_outside_the_table():
+    rows = ops.embed(np.arange(3.0)[:, None], jnp.array([-1, 0, 2, 3]))
+    np.testing.assert_array_equal(rows.ravel(), [np.nan, 0, 2, np.nan])
