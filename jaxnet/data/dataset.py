@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class Dataset:
     def __init__(self, stage: Stage, recipe: str) -> None:
         if not isinstance(stage, Stage):
             raise TypeError("Make a Dataset with Dataset.from_arrays or Dataset.from_generator.")
-        self._stage, self._recipe, self._passes = stage, recipe, 0
+        self._stage, self._recipe, self._passes = stage, recipe, Counter[str]()
 
     @staticmethod
     def from_arrays(tree: Nest) -> "Dataset":
@@ -102,7 +103,9 @@ class Dataset:
         buffer = None if buffer_size is None else positive_int("buffer_size", buffer_size)
         seed = as_seed(seed)
         call = f"shuffle({'' if buffer is None else f'{buffer}, '}seed={seed})"
-        return self._then(arranging.shuffle(self._stage, buffer, seed), call)
+        shuffled = self._then(arranging.shuffle(self._stage, buffer, seed), call)
+        shuffled._passes = Counter()
+        return shuffled
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes, or with None or -1, passes without end. An earlier `shuffle` orders each pass anew."""
@@ -213,8 +216,8 @@ class Dataset:
         return self._stage.row_blocks(epoch, start)
 
     def __iter__(self) -> Iterator[Nest]:
-        self._passes += 1
-        return self._stage.elements(self._passes - 1)
+        self._passes[self._recipe] += 1
+        return self._stage.elements(self._passes[self._recipe] - 1)
 
     def __len__(self) -> int:
         if isinstance(self.cardinality, int):
@@ -237,7 +240,10 @@ class Dataset:
 
     def _then(self, stage: Stage, call: str) -> "Dataset":
         recipe = f"{self._recipe}.{call}"
-        return Dataset(stage, recipe if len(recipe) <= 200 else f"{recipe[:80]} … {recipe[-110:]}")
+        derived = Dataset(stage, recipe if len(recipe) <= 200 else f"{recipe[:80]} … {recipe[-110:]}")
+        if any(isinstance(before, plans.Shuffle) for before in self._stage.upstream()):
+            derived._passes = self._passes  # so that `shuffled.batch(64)`, written inside an epoch loop, reshuffles
+        return derived
 
 
 def iterate_batches(

@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxnet.training.averages import by_name
 from jaxnet.training.batches import bytes_in, signature
-from jaxnet.training.compiling import Trace, compile_once, slow_in_a_loop, trace
+from jaxnet.training.compiling import Trace, compile_once, trace
 from jaxnet.training.feed import Block
 from jaxnet.training.placement import Placement
+from jaxnet.training.programs import outline, outline_without_constants, slow_in_a_loop
 from jaxnet.tree import PyTree, named_leaves
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
@@ -140,7 +141,13 @@ class BlockRunner:
         form: Callable[..., Any] = many_steps if looped else one_step
         jitted = jax.jit(form, donate_argnums=0, out_shardings=(shardings, self._placement.sharding()))
         bounds = [np.int32(0)] * (2 if looped else 1)
-        program.executable = compile_once(jitted.lower(changing, inputs, *bounds), self._placement.devices)
+        selection = trace(block.batch_at, np.int32(0), block.stored, block.stack).closed
+        layout = tuple(leaf.sharding for leaf in jax.tree.leaves((changing, inputs))), size, self._placement.mesh
+        program.executable = compile_once(
+            (outline_without_constants(traced.closed), len(inputs.constants), outline(selection), layout),
+            lambda: jitted.lower(changing, inputs, *bounds),
+            self._placement.devices,
+        )
         return program
 
 

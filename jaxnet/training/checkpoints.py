@@ -58,7 +58,7 @@ class Checkpoints:
         return self._newest("best")
 
     def _newest(self, kind: str) -> Path:
-        if not (files := _files(Path(self.folder), kind)):
+        if not (files := _files(Path(self.folder).expanduser(), kind)):
             raise FileNotFoundError(f"{self.folder} holds no {kind}-N.safetensors.")
         return files[max(files)]
 
@@ -74,7 +74,7 @@ class CheckpointFolder:
     def __init__(self, settings: Checkpoints, identity: Identity, placement: Placement) -> None:
         self.settings, self._identity, self._placement = settings, identity, placement
         self._record = identity.record  # Taken now, while the data stands at its start.
-        self._folder = Path(settings.folder)
+        self._folder = Path(settings.folder).expanduser()
         self._writes = not placement.many_hosts or jax.process_index() == 0
         self._began = self._saved_at = time.perf_counter()
         self._save_seconds = 0.0

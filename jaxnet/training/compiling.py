@@ -2,11 +2,10 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -14,8 +13,8 @@ from jax.extend import core
 from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
-_MOST_EXECUTABLES = 32
-_executables: OrderedDict[tuple[Any, ...], Future[jax.stages.Compiled]] = OrderedDict()
+_MOST_KEYS = 64
+_executables: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,38 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
     return Trace(*jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes_of(args)))
 
 
-def compile_once(lowered: jax.stages.Lowered, devices: tuple[jax.Device, ...]) -> Future[jax.stages.Compiled]:
-    """Start compiling on a thread, which leaves Ctrl-C working, unless an equal program is at hand."""
-    text = lowered.as_text()
-    if "jax.const" in text or "callback" in text:  # Equal texts may then stand for different programs.
-        return _start(lowered)
-    key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, devices
+def compile_once(
+    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...]
+) -> Future[jax.stages.Compiled]:
+    """Start compiling on a thread, which leaves Ctrl-C working, unless an equal program is at hand.
+
+    An equal `outline` saves the lowering too. Outlines differ for many a harmless reason, so the text is tried next.
+    """
+
+    def by_text() -> Future[jax.stages.Compiled]:
+        lowered = lower()
+        text = lowered.as_text()
+        if "jax.const" in text or "callback" in text:  # Equal texts may then stand for different programs.
+            return _start(lowered)
+        key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, devices
+        return _remembered(key, lambda: _start(lowered))
+
+    key = outline, devices, str(jax.config.values)
+    try:
+        hash(key)
+    except TypeError:  # Another library's primitive may have any kind of parameter.
+        return by_text()
+    return _remembered(key, by_text)
+
+
+def _remembered(key: Hashable, make: Callable[[], Future[jax.stages.Compiled]]) -> Future[jax.stages.Compiled]:
     known = _executables.pop(key, None)
-    _executables[key] = _start(lowered) if known is None or (known.done() and known.exception()) else known
-    if len(_executables) > _MOST_EXECUTABLES:
+    if known is None or (known.done() and known.exception()):
+        known = make()
+    _executables[key] = known
+    while len(_executables) > _MOST_KEYS:
         _executables.popitem(last=False)
-    return _executables[key]
+    return known
 
 
 def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
@@ -61,33 +81,3 @@ def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
 
     Thread(target=work, name="jaxnet-compile").start()
     return future
-
-
-def slow_in_a_loop(closed: core.ClosedJaxpr) -> bool:
-    """Tell whether a CPU would run this far slower inside a compiled loop than outside one.
-
-    XLA reorders a convolution's axes for its fast kernel only outside loops. The gradient of a plain
-    `lax.conv_general_dilated` needs that; jaxnet's own convolutions come in the right order.
-    """
-    return jax.default_backend() == "cpu" and any(
-        equation.primitive.name == "conv_general_dilated" and not _channels_last(equation.params["dimension_numbers"])
-        for equation in _cpu_equations(closed.jaxpr)
-    )
-
-
-def _channels_last(numbers: jax.lax.ConvDimensionNumbers) -> bool:
-    last = len(numbers.lhs_spec) - 1
-    images, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
-    return tuple(map(tuple, numbers)) == (images, kernel, images)
-
-
-def _cpu_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        inner = list(core.jaxprs_in_params(equation.params))
-        if platforms := equation.params.get("branches_platforms"):
-            inner = [
-                next(branch for branch, names in zip(inner, platforms, strict=True) if not names or "cpu" in names)
-            ]
-        for branch in inner:
-            yield from _cpu_equations(branch)

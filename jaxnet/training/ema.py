@@ -12,19 +12,19 @@ from jaxnet.tree import PyTree
 
 
 class AveragedState(NamedTuple):
-    """`average` is over the weights after the first `count - 1` updates.
+    """`average` is over the weights after the first `steps - 1` updates.
 
     It runs one update behind because only then does an optimiser see the weights as they really became.
     """
 
     inner: optax.OptState
     average: PyTree
-    count: jax.Array
+    steps: jax.Array
     decay: jax.Array
 
     def including(self, params: PyTree) -> PyTree:
         # At this rate the weights of all terms sum to 1 from the first on, so no starting value leaves a trace.
-        rate = (1 - self.decay) / (1 - self.decay ** jnp.maximum(self.count, 1))
+        rate = (1 - self.decay) / (1 - self.decay ** jnp.maximum(self.steps, 1))
         return jax.tree.map(lambda average, param: average + rate * (param - average), self.average, params)
 
 
@@ -39,7 +39,7 @@ def with_ema(optimizer: optax.GradientTransformation, decay: float = 0.999) -> o
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, AveragedState]:
         updates, inner_state = inner.update(updates, state.inner, params, **extra)
-        return updates, AveragedState(inner_state, state.including(params), state.count + 1, state.decay)
+        return updates, AveragedState(inner_state, state.including(params), state.steps + 1, state.decay)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

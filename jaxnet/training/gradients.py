@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxnet.training.averages import Mean, is_metric, weighted
 from jaxnet.training.batches import batch_rows, has_rows
-from jaxnet.training.compiling import slow_in_a_loop
 from jaxnet.training.objective import Metrics, Objective, Result
+from jaxnet.training.programs import slow_in_a_loop
 from jaxnet.tree import PyTree
 
 Gradients: TypeAlias = tuple[PyTree, PyTree, Metrics]

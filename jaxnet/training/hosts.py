@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxnet.dtypes import is_key
 from jaxnet.tree import PyTree
 
 _SILENT_SECONDS = 10
@@ -65,6 +66,11 @@ def leaving_if_a_host_is_lost() -> Iterator[None]:
 def largest_on_any_host(*values: float) -> list[float]:
     """Agree on some numbers. Every host must call this at the same point."""
     return multihost_utils.process_allgather(np.array(values, np.float32)).max(axis=0).tolist()
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    """Return any array, a random key too, as a NumPy array. Every host must call this at the same point."""
+    return np.asarray(on_every_host(jax.random.key_data(leaf) if is_key(leaf) else leaf))
 
 
 def on_every_host(tree: PyTree) -> PyTree:

@@ -7,10 +7,10 @@ steps is compared instead.
 
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,12 @@ import optax
 from jax.extend import core
 
 from jaxnet.data import Dataset
-from jaxnet.dtypes import is_key
 from jaxnet.hardware import usable_cores
 from jaxnet.training.averages import weighted
 from jaxnet.training.batches import as_batch, bytes_in
 from jaxnet.training.feed import Feed
-from jaxnet.training.hosts import on_every_host
+from jaxnet.training.hosts import on_host
+from jaxnet.training.programs import outline
 from jaxnet.training.state import TrainState, weights_of
 from jaxnet.tree import PyTree, named_leaves
 
@@ -153,8 +153,7 @@ def _shape_digest(tree: PyTree) -> str:
 
 
 def _host_leaves(tree: PyTree) -> Iterator[np.ndarray]:
-    for leaf in jax.tree.leaves(tree):
-        yield np.asarray(on_every_host(jax.random.key_data(leaf) if is_key(leaf) else leaf))
+    return map(on_host, jax.tree.leaves(tree))
 
 
 def _sketch(array: np.ndarray) -> tuple[float, float]:
@@ -179,29 +178,16 @@ def _toolchain() -> list[str]:
 
 
 def _program_digest(closed: core.ClosedJaxpr) -> str:
-    return _digest(_describe(closed))
+    return _digest(_stable_parts(outline(closed)))
 
 
-def _describe(item: Any) -> Iterator[np.ndarray | str]:
-    """Spell out a traced program with the values of its constants, and without what varies between processes."""
-    if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
-        yield from _host_leaves(list(getattr(item, "consts", ())))
-        jaxpr = item.jaxpr if isinstance(item, core.ClosedJaxpr) else item
-        numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-        for equation in jaxpr.eqns:
-            yield equation.primitive.name
-            yield from _describe(
-                [numbers.get(var, -1) if isinstance(var, core.Var) else var for var in equation.invars]
-            )
-            for name in sorted(equation.params):
-                if name != "name" and "sharding" not in name and "mesh" not in name:
-                    yield from _describe(equation.params[name])
-            numbers.update({var: n for n, var in enumerate(equation.outvars, len(numbers))})
-        yield from _describe([numbers.get(var, -1) if isinstance(var, core.Var) else var for var in jaxpr.outvars])
-    elif isinstance(item, core.Literal):
-        yield from _host_leaves(item.val)
-    elif isinstance(item, tuple | list):
-        for part in item:
-            yield from _describe(part)
-    elif not callable(item) and not isinstance(item, set | frozenset):
-        yield re.sub(r"0x[0-9a-f]+|\bat \S+:\d+", "", f"{item},")
+def _stable_parts(item: Any) -> Iterator[str]:
+    """Spell an outline out, without names, places and functions, which vary between processes."""
+    match item:
+        case (str(name), _) if name == "name" or "sharding" in name or "mesh" in name:
+            pass
+        case tuple():
+            for part in item:
+                yield from _stable_parts(part)
+        case str() | int() | np.number() | np.dtype() | Enum():
+            yield f"{item},"

@@ -23,7 +23,7 @@ def jsonl_logger(path: str | os.PathLike[str]) -> Logger:
 
     A report that the file already holds, as after resuming, is not written again. No whole line is ever removed.
     """
-    file = Path(path).absolute()
+    file = Path(path).expanduser().absolute()
     written: set[int] = set()
     known_size = -1
 
@@ -58,7 +58,7 @@ def tensorboard_logger(folder: str | os.PathLike[str]) -> Logger:
     # The synchronous writer under SummaryWriter: a callback is never closed, so it must own no thread or queue.
     new_writer = import_extra("tensorboardX.event_file_writer", "logs").EventsWriter
     new_event = import_extra("tensorboardX.proto.event_pb2", "logs").Event
-    prefix = Path(folder).absolute() / "events"
+    prefix = Path(folder).expanduser().absolute() / "events"
     writer: Any = None
     latest_step = math.inf
 

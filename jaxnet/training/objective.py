@@ -95,7 +95,10 @@ def supervised(model: Model, loss: Measure, metrics: Mapping[str, Measure | Whol
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
         x, y = _inputs_and_targets(batch)
-        outputs, buffers = model.forward(params, buffers, x, key=key, train=train)
+        returned = model.forward(params, buffers, x, key=key, train=train)
+        if not isinstance(returned, tuple):
+            raise TypeError(f"{type(model).__name__}.forward must end with `return output, buffers`.")
+        outputs, buffers = returned
         results: Metrics = {"loss": _batch_mean("The loss", loss(outputs, y))}
         for name, measure in measures.items():
             if not isinstance(measure, Whole):

@@ -83,7 +83,7 @@ def read_metadata(path: FilePath) -> Any:
 
 def write_atomically(path: FilePath, content: bytes) -> None:
     """Replace a file so that a crash or a full disk leaves the old content or the new, never a part of either."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise OSError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,8 @@ def remove_unfinished(folder: FilePath) -> None:
 
 def _read(path: FilePath) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Return a file's tensors and its manifest, both checked."""
-    Path(path).open("rb").close()  # Python's errors name the file, and those of safetensors do not
+    path = Path(path).expanduser()
+    path.open("rb").close()  # Python's errors name the file, and those of safetensors do not
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             header, names = file.metadata() or {}, file.keys()

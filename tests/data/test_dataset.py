@@ -253,3 +253,10 @@ def test_concatenate_refuses_what_no_batch_should_mix(other):
 
 def test_one_padded_length_leaves_labels_alone():
     assert listed(generated(([1, 2], 0), ([3], 1)).padded_batch(2, 3)) == [([[1, 2, 0], [3, 0, 0]], [0, 1])]
+
+
+def test_batching_inside_an_epoch_loop_reshuffles():
+    shuffled = Dataset.range(20).shuffle(seed=0)
+    passes = [next(iter(shuffled.batch(20))).tolist() for _ in range(2)]
+    assert passes[0] != passes[1]
+    assert passes == [list(shuffled.epoch(number)) for number in range(2)]

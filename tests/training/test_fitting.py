@@ -1,4 +1,5 @@
 import threading
+from collections import OrderedDict
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet import nn
-from jaxnet.training import compiling, feed, placement
+from jaxnet.training import compiling, feed, placement, programs
 
 fit = partial(jn.fit, progress=False)
 
@@ -152,6 +153,22 @@ def test_the_same_function_is_traced_again_and_an_array_changed_in_place_is_seen
     assert fit(loss, 0.0, optax.sgd(1.0), [np.ones(1)])[0].params == 5
 
 
+def test_programs_that_differ_in_one_detail_are_kept_apart():
+    x = np.array([[1.0, 2.0], [4.0, 8.0]], np.float32)
+    variants = [
+        lambda x: x[0, 1],
+        lambda x: x[1, 0],
+        lambda x: x.sum(0)[0],
+        lambda x: x.sum(1)[0],
+        lambda x: x[0, 1] ** 3,
+        lambda x: x[0, 1] ** 4,
+        lambda x: jnp.copysign(x[0, 0], 0.0),
+        lambda x: jnp.copysign(x[0, 0], -0.0),
+    ]
+    found = [fit(lambda w, x, fn=fn: -w * fn(x), 0.0, optax.sgd(1.0), [x])[0].params for fn in variants]
+    assert found == [2, 4, 5, 3, 8, 16, 1, -1]
+
+
 def test_a_changed_callback_is_not_run_stale():
     for value in (1.0, 2.0):
 
@@ -168,10 +185,13 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
         fit(objective, params, optax.adam(optax.cosine_decay_schedule(0.1, 9)), toy.even, validation=toy.even)
 
     compiled, start = [], compiling._start
+    monkeypatch.setattr(compiling, "_executables", OrderedDict())
     monkeypatch.setattr(compiling, "_start", lambda lowered: compiled.append(1) or start(lowered))
     run()
     assert len(compiled) == 2
-    run()
+    with monkeypatch.context() as unlowered:
+        unlowered.delattr(jax.stages.Lowered, "as_text")
+        run()
     assert len(compiled) == 2
 
 
@@ -184,8 +204,8 @@ def test_a_users_own_convolution_runs_step_by_step_and_gives_the_same_result(sam
     x, kernel = np.random.default_rng(0).normal(size=(12, 5, 5, 2)).astype(np.float32), jnp.ones((3, 3, 2, 2))
     layer = nn.Conv(2, 3)
     own = jax.grad(lambda params: (layer.apply(params, x) ** 2).mean())
-    assert compiling.slow_in_a_loop(jax.make_jaxpr(jax.grad(loss))(kernel, x)) == (jax.default_backend() == "cpu")
-    assert not compiling.slow_in_a_loop(jax.make_jaxpr(own)(layer.init(jax.random.key(0), x)))
+    assert programs.slow_in_a_loop(jax.make_jaxpr(jax.grad(loss))(kernel, x)) == (jax.default_backend() == "cpu")
+    assert not programs.slow_in_a_loop(jax.make_jaxpr(own)(layer.init(jax.random.key(0), x)))
     batches = jn.Dataset.from_arrays(x).batch(4)
     state, history = fit(loss, kernel, optax.sgd(0.01), batches)
     expected, losses = optax_loop(loss, kernel, optax.sgd(0.01), batches)

@@ -268,3 +268,11 @@ loaded = jn.load(sys.argv[1], like=array)
 assert loaded.sharding == sharding and loaded.tolist() == [0, 1, 2, 3]
 """
     subprocess.run([sys.executable, "-c", program, path], check=True, env={**os.environ, "JAX_PLATFORMS": "cpu"})
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    jn.save("~/weights.safetensors", {"w": np.arange(2)})
+    assert not (tmp_path / "~").exists()
+    assert jn.load("~/weights.safetensors")["w"].tolist() == [0, 1]
