@@ -16,6 +16,7 @@ nav:
   - API reference: api.md
 markdown_extensions:
   - tables
+  - pycon
   - pymdownx.superfences:
       relaxed_headers: true
 plugins:
