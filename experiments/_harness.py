@@ -29,7 +29,7 @@ class Experiment:
         parser.add_argument("--out", type=Path, default=Path("runs", name), help="the folder for the results")
         flags = parser.parse_args()
         self.quick, self.validate, self.out = flags.quick, flags.validate, flags.out
-        self.seeds = flags.seeds[:1] if self.quick else flags.seeds
+        self.seeds = flags.seeds[:1] if self.quick else list(flags.seeds)
         self.results: dict[str, list[float]] = {}
         print(f"{name} on {jax.devices()[0].device_kind}, JAX {jax.__version__}")
 

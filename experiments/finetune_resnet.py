@@ -1,6 +1,5 @@
-"""ImageNet's ResNet-18 learns Fashion-MNIST from 1,000 images: first a new head alone, then every layer."""
+"""ImageNet's ResNet-18 learns Fashion-MNIST from 1,000 images: first a new head alone, then the convolutions too."""
 
-import jax.numpy as jnp
 import optax
 from _harness import Experiment
 
@@ -13,7 +12,7 @@ train, test = train.take(run.budget(1000, quick=200)), test.take(run.budget(2000
 epochs = run.budget(2)
 
 resnet, weights = jn.models.pretrained("timm/resnet18.a1_in1k", classes=10)
-model = nn.Sequential(nn.Resize(64), nn.RandomFlip(), lambda grey: jnp.repeat(grey, 3, axis=-1), resnet=resnet)
+model = nn.Sequential(nn.Resize(64), nn.RandomFlip(), resnet=resnet)
 objective = jn.supervised(model, jn.losses.cross_entropy, {"accuracy": jn.metrics.accuracy})
 
 for seed in run.seeds:
@@ -24,9 +23,10 @@ for seed in run.seeds:
     )
     run.record("accuracy with a new head, %", 100 * jn.evaluate(objective, state, test.batch(50))["accuracy"])
 
-    # A new schedule needs a new optimiser state, so this phase starts from params and buffers.
-    optimizer = optax.adamw(optax.cosine_onecycle_schedule(epochs * len(batches), 2e-3))
-    state, _ = jn.fit(objective, state.params, optimizer, batches, epochs=epochs, seed=seed, buffers=state.buffers)
+    # A new schedule needs a new optimiser state, so this phase starts from params. BatchNorm stays frozen: the
+    # batches' own statistics would shift the features that the head has just learned to read.
+    optimizer = optax.adamw(optax.cosine_onecycle_schedule(epochs * len(batches), 2e-4))
+    state, _ = jn.fit(objective, state.params, optimizer, batches, epochs=epochs, seed=seed, freeze="*batch_norm*")
     run.record("accuracy after fine-tuning, %", 100 * jn.evaluate(objective, state, test.batch(50))["accuracy"])
 
 images, labels = next(iter(test.batch(32)))
