@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxnet.ops import pooling
 from jaxnet.ops.forms import Backward, Forward, with_form
-from jaxnet.ops.lanes import SHARED_CACHE, map_runs
+from jaxnet.ops.loops import SHARED_CACHE, map_runs
 from jaxnet.ops.memory import Keep, stored, widened
 from jaxnet.ops.patches import Depthwise, Patches
 from jaxnet.ops.pooling import has_cpu_form, largest, reduce_windows
@@ -101,7 +101,8 @@ def _in_runs(form: Form, function: Callable, kernel: Array, weights: Array, xs: 
     least = -(-2 * weights.shape[-1] // form.rows) if weights.ndim == 3 else 1
     divisible = isinstance(images, int) and jax.device_count() == 1  # runs would cut across the devices' shares
     if divisible and images > 1 and images * image_bytes > enough:
-        return map_runs(function, weights, xs, image_bytes, least)
+        ys, sums = map_runs(function, weights, xs, image_bytes, least)
+        return jax.tree.map(stored, ys) if pool else ys, sums  # a large result is read from its halves instead
     return function(weights, xs, stored)
 
 
@@ -139,7 +140,8 @@ def _passes(form: Form, pool: Axes | None) -> tuple[Forward, Backward]:
         return y, (x, kernel, winners)
 
     def backward(saved: tuple, dy: Array, wanted: tuple[bool, ...]) -> tuple:
-        return _gradients(form, *saved[:2], dy, wanted, pool, saved[2])
+        x, kernel, winners = saved
+        return _gradients(form, x, kernel, dy, wanted, pool, winners)
 
     return forward, backward
 

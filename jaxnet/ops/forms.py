@@ -50,7 +50,11 @@ def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> 
 
             def fast(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
                 return only_wanted(
-                    backward(saved_tree.unflatten(fixed[count:]), result_tree.unflatten(cotangents), wanted)
+                    backward(
+                        jax.tree.unflatten(saved_tree, fixed[count:]),
+                        jax.tree.unflatten(result_tree, cotangents),
+                        wanted,
+                    )
                 )
 
             def slow(cotangents: Arrays, fixed: Arrays) -> list[Array | None]:
@@ -59,7 +63,7 @@ def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> 
             return _differentiated_as(slow, fast)(cotangents, fixed)
 
         derivative = _Derivative(push, pull, floats, tuple(map(jax.typeof, results)))
-        return result, result_tree.unflatten(_derivative.bind(*tangents, *arrays, *kept, of=derivative))
+        return result, jax.tree.unflatten(result_tree, _derivative.bind(*tangents, *arrays, *kept, of=derivative))
 
     function = jax.custom_jvp(lambda *arrays: forward(*arrays)[0])
     function.defjvp(rule)
@@ -107,7 +111,9 @@ def _batch(operands: Arrays, axes: Sequence[int | None], of: _Derivative) -> tup
     tangents = tuple(batching.bdim_at_front(x, axis, size) for x, axis in zip(tangents, tangent_axes, strict=True))
 
     def pull(cotangents: Arrays, fixed: Arrays, wanted: tuple[bool, ...]) -> list[Array | None]:
-        return jax.vmap(lambda *arrays: of.pull(*arrays, wanted), (0, fixed_axes))(cotangents, fixed)
+        return jax.vmap(lambda cotangents, fixed: of.pull(cotangents, fixed, wanted), (0, fixed_axes))(
+            cotangents, fixed
+        )
 
     outputs = tuple(jax.core.ShapedArray((size, *output.shape), output.dtype) for output in of.outputs)
     batched = _Derivative(jax.vmap(of.push, (0, fixed_axes)), pull, of.tangents, outputs)

@@ -19,7 +19,7 @@ def stored(x: Array, zero: Array | int = 0) -> Array:
     """
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
     # Two updates, as one would become a fusible slice; unequal, as XLA would spend a loop on filling them.
-    places, nothing = np.int32([[1], [0]]), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
+    places, nothing = np.array([[1], [0]], np.int32), np.array([0.0, -0.0], x.dtype).reshape(2, *(1,) * x.ndim)
     return lax.scatter_add(x, places + zero, nothing, numbers, mode="drop")
 
 

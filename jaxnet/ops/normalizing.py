@@ -1,7 +1,7 @@
 """Normalisation by statistics of the input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -29,17 +29,17 @@ def batch_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[Arr
         return (x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias, mean, variance
 
     def forward(x: Array, scale: Array, bias: Array) -> tuple[tuple[Array, Array, Array], tuple]:
-        mean = stored(x.reshape(-1, x.shape[-1]).sum(0) / count)
-        # The second sum mends the rounding of the first, and a reduction of two arrays is one that XLA fuses well.
-        squares, rest = _channel_sums(lambda x: (jnp.square(x - mean), x - mean), x)
-        variance = jnp.maximum(squares / count - jnp.square(rest / count), 0)
+        # One pass gives both moments. Measured from the first example's mean, a large mean cannot swamp the variance.
+        origin = stored(x[:1].reshape(-1, x.shape[-1]).mean(0))
+        first, second = (total / count for total in _channel_sums(x - origin, jnp.square(x - origin)))
+        mean, variance = stored(origin + first), jnp.maximum(second - first * first, 0)
         inverse = lax.rsqrt(variance + epsilon)
         factor = stored(inverse * scale)
         return ((x - mean) * factor + bias, mean, variance), (x, mean, inverse, factor)
 
     def backward(saved: tuple, cotangents: tuple[Array, Array, Array], _: tuple) -> tuple[Array, Array, Array]:
         (x, mean, inverse, factor), dy = saved, cotangents[0]
-        dbias, along = _channel_sums(lambda x, dy: (dy, dy * (x - mean)), x, dy)
+        dbias, along = _channel_sums(dy, dy * (x - mean))
         offset, slope = stored(dbias / count), stored(along * inverse * inverse / count)
         return (dy - offset - (x - mean) * slope) * factor, along * inverse, dbias
 
@@ -47,19 +47,17 @@ def batch_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[Arr
     return y.astype(x.dtype), *lax.stop_gradient(statistics)
 
 
-def _channel_sums(terms: Callable[..., tuple[Array, Array]], *arrays: Array) -> list[Array]:
-    """Sum the pair `terms(*arrays)` over all axes but the last, without storing them whole."""
-    shape = arrays[0].shape
-    axis = next(
-        (axis for axis in reversed(range(len(shape) - 1)) if isinstance(shape[axis], int) and shape[axis] > 1), None
-    )
-    values = terms(*arrays)
-    run = next((run for run in (8, 7, 6, 5, 4) if axis is not None and shape[axis] % run == 0), None)
-    if run:
-        zeros = (np.zeros((), values[0].dtype),) * 2
-        runs = tuple(value.reshape(-1, run, shape[-1]) for value in values)
-        values = lax.reduce(runs, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,))
-    return [value.reshape(-1, shape[-1]).sum(0) for value in values]
+def _channel_sums(first: Array, second: Array) -> list[Array]:
+    """Sum two arrays over all axes but the last.
+
+    XLA stores a whole array to sum it. But it computes a pair on the fly while it adds a few rows at a time.
+    """
+    *leading, channels = first.shape
+    rows, pair = math.prod(size for size in leading if isinstance(size, int)), (first, second)
+    if run := next((run for run in range(8, 2, -1) if rows % run == 0), None):
+        runs, zeros = tuple(x.reshape(-1, run, channels) for x in pair), (np.zeros((), first.dtype),) * 2
+        pair = lax.reduce(runs, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,))
+    return [x.reshape(-1, channels).sum(0) for x in pair]
 
 
 @partial(jax.jit, static_argnums=3)
@@ -78,7 +76,7 @@ def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
 
     def backward(saved: tuple, dy: Array, _: tuple) -> tuple[Array, Array, Array]:
         centred, inverse, scale = saved
-        dbias, dscale = _channel_sums(lambda dy, centred, inverse: (dy, dy * centred * inverse), dy, centred, inverse)
+        dbias, dscale = _channel_sums(dy, dy * centred * inverse)
         scaled = stored(dy * scale)
         slope = (scaled * centred).mean(-1, keepdims=True) * inverse * inverse
         return stored((scaled - scaled.mean(-1, keepdims=True) - centred * slope) * inverse), dscale, dbias

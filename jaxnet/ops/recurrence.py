@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.ops.forms import with_form
-from jaxnet.ops.lanes import Keep, cores, scan_rows
-from jaxnet.ops.memory import stored, weight_gradient, widened
+from jaxnet.ops.loops import row_parts, scan_rows
+from jaxnet.ops.memory import Keep, stored, weight_gradient, widened
 
 State = tuple[Array, Array]
 
@@ -35,11 +35,6 @@ def _plain(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[Array, Stat
     return outputs, state
 
 
-def _in_lanes(drive: Array) -> bool:
-    steps, rows = drive.shape[:2]
-    return isinstance(rows, int) and isinstance(steps, int) and rows >= 16 and steps >= 8 and cores() > 1
-
-
 def _forward(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[tuple[Array, State], tuple]:
     # sigmoid(x) = (1 + tanh(x / 2)) / 2, so that one loop computes all four gates.
     half = np.repeat(np.array([0.5, 0.5, 1, 0.5], h.dtype), h.shape[-1])
@@ -51,7 +46,7 @@ def _forward(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[tuple[Arr
         h = stored(o * jnp.tanh(c))
         return (h, c), (h, c, gates)
 
-    last, (outputs, cells, gates) = scan_rows(step, kernel, (h, c), drive, lanes=_in_lanes(drive))
+    last, (outputs, cells, gates) = scan_rows(step, kernel, (h, c), drive)
     return (outputs, last), (kernel, h, c, outputs, cells, gates)
 
 
@@ -72,11 +67,10 @@ def _backward(saved: tuple, cotangents: tuple[Array, State], _: tuple) -> tuple[
     def earlier(first: Array, later: Array) -> Array:
         return jnp.concatenate([first[None], later[:-1]])
 
-    dfirst, ddrive = scan_rows(
-        step, stored(kernel.T), dlast, (doutputs, earlier(c, cells), cells, gates), reverse=True, lanes=_in_lanes(gates)
-    )
+    dfirst, ddrive = scan_rows(step, stored(kernel.T), dlast, (doutputs, earlier(c, cells), cells, gates), reverse=True)
     # Each lane's half is read where it lies, which saves joining them.
-    rows, hidden = h.shape[0], earlier(h, outputs)
-    parts = [slice(rows // 2), slice(rows // 2, rows)] if _in_lanes(gates) else [slice(None)]
-    flat = ((x[:, part].reshape(-1, x.shape[-1]) for x in (hidden, ddrive)) for part in parts)
-    return ddrive, *dfirst, sum(weight_gradient(*pair, stored) for pair in flat)
+    hidden, dkernel = earlier(h, outputs), jnp.zeros_like(kernel)
+    for part in row_parts(*gates.shape[:2]):
+        inputs, gradients = (x[:, part].reshape(-1, x.shape[-1]) for x in (hidden, ddrive))
+        dkernel += weight_gradient(inputs, gradients, stored)
+    return ddrive, dfirst[0], dfirst[1], dkernel

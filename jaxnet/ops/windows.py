@@ -71,7 +71,7 @@ def sliding(space: Sizes, window: Sizes, stride: Sizes, padding: Padding, dilati
     dilation = dilation or (1,) * len(space)
     spans = tuple((taps - 1) * step + 1 for taps, step in zip(window, dilation, strict=True))
     pairs = padding_pairs(padding, space, spans, stride)
-    return tuple(Axis(*sizes, *pair) for *sizes, pair in zip(space, window, stride, dilation, pairs, strict=True))
+    return tuple(map(Axis, space, window, stride, dilation, *zip(*pairs, strict=True)))
 
 
 def excerpt(x: Array, ranges: dict[int, tuple[int, int]], fill: float = 0) -> Array:

@@ -11,7 +11,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet import nn, ops
-from jaxnet.ops import attending, recurrence
+from jaxnet.ops import attending, lanes
 
 SAME = {"stride": (1, 1), "padding": "SAME", "dilation": (1, 1)}
 TOKENS = jax.ShapeDtypeStruct((32, 64), np.int32)
@@ -47,11 +47,11 @@ def test_accelerators_get_the_native_convolution_and_none_of_the_cpu_forms(name)
     for platform in ("cuda", "tpu"):
         text = jax.export.export(flat_step, platforms=[platform])(leaves, (x, y)).mlir_module()
         assert (count("convolution", text), count("dot_general", text)) == (convolutions, products)
-        assert count("scatter", text) <= 2  # the gradients of the labels' and the tokens' look-ups
+        assert count("scatter", text) <= 3  # the gradients of look-ups; the CPU forms have dozens
 
 
 def test_forms_under_vmap(agree, monkeypatch):
-    monkeypatch.setattr(recurrence, "cores", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
 
     def network(x, kernel, recurrent_kernel):
         x = ops.conv(x, kernel, **SAME, max_pool=((1, 2), (1, 2), "VALID")).reshape(16, 8, 8)

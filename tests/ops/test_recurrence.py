@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxnet import ops
-from jaxnet.ops import recurrence
+from jaxnet.ops import lanes
 
 
 def by_hand(x, h, c, kernel, recurrent_kernel, bias):
@@ -19,7 +19,7 @@ def by_hand(x, h, c, kernel, recurrent_kernel, bias):
 @pytest.mark.parametrize(("rows", "steps"), [(1, 1), (3, 5), (17, 9)], ids=["single", "one lane", "two lanes"])
 def test_lstm(agree, monkeypatch, rows, steps):
     shapes = (rows, steps, 3), (rows, 5), (rows, 5), (3, 20), (5, 20), (20,)
-    monkeypatch.setattr(recurrence, "cores", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
 
     def found(x, h, c, kernel, recurrent_kernel, bias):
         return ops.lstm(x.swapaxes(0, 1) @ kernel + bias, (h, c), recurrent_kernel)
