@@ -149,9 +149,9 @@ def differences(run: Run, ours: Run) -> list[str]:
         return []
     found = [] if run.reports[0]["value"] == ours.reports[0]["value"] else ["OTHER PARAMETER COUNT"]
     if run.workload == ours.workload:
-        # Each framework draws its own first weights, so losses agree only roughly.
+        # Each framework draws its own first weights, so losses agree only to a share of their fall.
         last = min(len(run.losses), len(ours.losses)) - 1
-        if not (run.losses[last] < run.losses[0] and 1 / 1.5 < run.losses[last] / ours.losses[last] < 1.5):
+        if not abs(run.losses[last] - ours.losses[last]) < (ours.losses[0] - ours.losses[last]) / 3:
             found.append("OTHER LOSS")
     return found
 

@@ -44,7 +44,7 @@ def test_random_geometry(agree, seed):
 @pytest.mark.parametrize(
     ("shape", "kernel", "settings"),
     [
-        ((16, 8, 8, 16), (3, 3, 16, 16), {}),
+        ((16, 8, 8, 16), (3, 3, 16, 16), {"second": True}),
         ((9, 9, 13, 17), (3, 3, 17, 19), {"padding": ((3, 0), (-1, 2))}),
         ((5, 11, 12, 16), (5, 5, 16, 18), {"padding": "VALID"}),
         ((2, 7, 6, 5), (3, 2, 1, 5), {"groups": 5, "dilation": (2, 1)}),

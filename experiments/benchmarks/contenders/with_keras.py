@@ -62,10 +62,12 @@ def train(workload: Workload, tick: Tick, *, bfloat16: bool = False) -> None:
         "adamw": (keras.optimizers.AdamW, {"weight_decay": WEIGHT_DECAY}),
         "sgd": (keras.optimizers.SGD, {"momentum": MOMENTUM}),
     }[workload.optimizer]
+    # On JAX, steps_per_execution is a scan, in which a CPU's convolutions are tens of times slower.
+    one_by_one = keras.backend.backend() == "jax" and workload.name in ("cnn", "resnet")
     model.compile(
         kind(LEARNING_RATE[workload.optimizer], **settings),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=min(workload.steps, 32),
+        steps_per_execution=1 if one_by_one else min(workload.steps, 32),
     )
     report = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: tick(float(logs["loss"])))
     tick(sum(int(keras.ops.size(weight)) for weight in model.trainable_weights))

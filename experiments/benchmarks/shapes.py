@@ -1,0 +1,82 @@
+"""Models other than the five workloads, each built alike in jaxnet and PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import torch
+from contenders.with_torch import Block, normalised
+from torch import nn as tnn
+
+import jaxnet as jn
+from jaxnet import nn
+
+Pair = tuple[list, list[tnn.Module]]
+
+
+def conv(features: int, size: int, stride: int = 1, dilation: int = 1, groups: int = 1, norm: bool = False) -> Pair:
+    settings = features, size, stride, dilation * (size // 2), dilation, groups
+    norms = ([nn.BatchNorm()], [tnn.BatchNorm2d(features)]) if norm else ([], [])
+    return [nn.Conv(*settings), *norms[0], jax.nn.relu], [tnn.LazyConv2d(*settings), *norms[1], tnn.ReLU(True)]
+
+
+def pool() -> Pair:
+    return [nn.MaxPool(2)], [tnn.MaxPool2d(2)]
+
+
+def dense(features: int) -> Pair:
+    return [nn.flatten, nn.Dense(features), jax.nn.relu], [tnn.Flatten(), tnn.LazyLinear(features), tnn.ReLU(True)]
+
+
+def classifier(*pairs: Pair) -> tuple[nn.Layer, tnn.Module]:
+    ours, theirs = ([layer for pair in pairs for layer in pair[side]] for side in (0, 1))
+    return nn.Sequential(*ours, nn.flatten, nn.Dense(10)), tnn.Sequential(*theirs, tnn.Flatten(), tnn.LazyLinear(10))
+
+
+def small_cnn() -> tuple[nn.Layer, tnn.Module]:
+    return classifier(conv(32, 3), pool(), conv(64, 3), pool(), dense(128))
+
+
+def separable() -> tuple[nn.Layer, tnn.Module]:
+    normed = partial(conv, norm=True)
+    return classifier(normed(32, 3, 2), normed(32, 3, groups=32), normed(64, 1), normed(64, 3, 2, groups=64))
+
+
+def resnet18() -> tuple[nn.Layer, tnn.Module]:
+    stages = [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]
+    blocks = [block for stage in stages for block in (Block(*stage), Block(stage[1], stage[1], 1))]
+    stem = normalised(3, 64, 7, 2), tnn.ReLU(True), tnn.MaxPool2d(3, 2, 1)
+    head = tnn.AdaptiveAvgPool2d(1), tnn.Flatten(), tnn.Linear(512, 10)
+    return jn.models.resnet(10, depth=18), tnn.Sequential(*stem, *blocks, *head)
+
+
+class LastStep(tnn.Module):
+    def forward(self, outputs: tuple[torch.Tensor, tuple]) -> torch.Tensor:
+        return outputs[0][:, -1]
+
+
+def recurrent() -> tuple[nn.Layer, tnn.Module]:
+    return classifier(([nn.LSTM(200), lambda x: x[:, -1]], [tnn.LSTM(20, 200, batch_first=True), LastStep()]))
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], tuple[nn.Layer, tnn.Module]]
+    batch: tuple[int, ...]
+    steps: int
+
+
+CASES = {
+    "mlp, batch 8": Case(lambda: classifier(dense(300), dense(100)), (8, 785), 500),
+    "mlp, batch 1024": Case(lambda: classifier(dense(300), dense(100)), (1024, 785), 20),
+    "cnn, batch 8": Case(small_cnn, (8, 28, 28, 1), 50),
+    "cnn, batch 1024": Case(small_cnn, (1024, 28, 28, 1), 2),
+    "odd sizes": Case(lambda: classifier(conv(19, 3), conv(37, 3), pool(), dense(50)), (37, 31, 45, 3), 5),
+    "5x5": Case(lambda: classifier(conv(32, 5), pool(), conv(64, 5), pool(), dense(100)), (50, 32, 32, 3), 5),
+    "strided": Case(lambda: classifier(conv(32, 5, 2), conv(64, 3, 2), conv(128, 3, 2)), (32, 64, 64, 3), 5),
+    "dilated, grouped": Case(lambda: classifier(conv(32, 3, dilation=2), conv(64, 3, groups=4)), (32, 24, 24, 16), 5),
+    "depthwise": Case(separable, (32, 64, 64, 3), 5),
+    "lstm 200": Case(recurrent, (50, 100, 20), 4),
+    "resnet-18 at 224": Case(resnet18, (8, 224, 224, 3), 1),
+}
