@@ -3,7 +3,6 @@
 import math
 import os
 import statistics
-import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,15 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.datasets.examples import Examples, listed
-from jaxnet.datasets.files import check_size, visible
+from jaxnet.datasets.examples import Examples
+from jaxnet.datasets.files import check_size
+from jaxnet.datasets.folders import labelled_parts
 from jaxnet.errors import import_extra, positive_int
 
-# HEIC is listed so that it is an error, and no photo is skipped unnoticed, where Pillow lacks its plug-in.
-SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
-SUFFIXES |= {".tif", ".tiff", ".webp"}
-_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_PARTS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LARGEST_KEPT, _DEFAULT_SIDE = 256, 64
 
@@ -28,7 +23,7 @@ _LARGEST_KEPT, _DEFAULT_SIDE = 256, 64
 def read_image_folder(folder: Path, size: int | Sequence[int] | None, channels: int | None = None) -> Examples:
     """Read every class of every part, at one size, and in colour unless all the images are grey."""
     notes: list[str] = []
-    files = _labelled_parts(folder, notes)
+    files = labelled_parts(folder, notes)
     height, width, found_channels = _common_shape([path for part in files.values() for path in part], size, notes)
     shape = (height, width, channels or found_channels)
     check_size(folder, sum(map(len, files.values())) * math.prod(shape), "Choose a smaller size.")
@@ -49,40 +44,6 @@ def read_images(paths: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(fill, np.array_split(np.arange(len(paths)), len(paths) // 32 + 1)))
     return images
-
-
-def files_under(folder: Path) -> Iterator[Path]:
-    """Yield the files in a folder and below it, in order, without hidden ones."""
-    for path in visible(folder):
-        yield from files_under(path) if path.is_dir() else [path]
-
-
-def _labelled_parts(folder: Path, notes: list[str]) -> dict[str, dict[Path, str]]:
-    """Map each part to its image files, and each file to its class."""
-    roots = {_PARTS[path.name.lower()]: path for path in visible(folder) if path.name.lower() in _PARTS}
-    if "train" not in roots or not any(roots["train"].glob("[!.]*/")):  # it may be the class of trains
-        roots = {"train": folder}
-    parts: dict[str, dict[Path, str]] = {}
-    skipped = []
-    for path in files_under(folder):
-        part = next((part for part, root in roots.items() if path.parts[: len(root.parts)] == root.parts), None)
-        below = path.parts[len(roots[part].parts) :] if part else ()
-        if part and len(below) > 1 and path.suffix.lower() in SUFFIXES:
-            parts.setdefault(part, {})[path] = unicodedata.normalize("NFC", below[0])
-        else:
-            skipped.append(path)
-    if "train" not in parts:
-        raise ValueError(
-            f"{folder} holds no data set: no IDX or CIFAR-10 files, and no images in one sub-folder per class. "
-            "For a table, an .npz file or a text, name the file itself."
-        )
-    if skipped:
-        names = listed([path.relative_to(folder) for path in skipped], 3)
-        notes.append(f"Skipped files that are no images, or lie in no class's folder: {names}.")
-    if "test" not in parts and "validation" in parts:
-        parts["test"] = parts.pop("validation")
-        notes.append(f"{roots['validation'].name}/ serves as the test set.")
-    return parts
 
 
 def _common_shape(paths: list[Path], size: int | Sequence[int] | None, notes: list[str]) -> tuple[int, int, int]:

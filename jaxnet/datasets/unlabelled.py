@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from jaxnet.datasets import images, tables
+from jaxnet.datasets import folders, images, tables
 from jaxnet.datasets.columns import drop_rows_without_data
 from jaxnet.datasets.encoding import Encoding
 from jaxnet.datasets.examples import listed
@@ -23,14 +23,14 @@ def load_inputs(
     """
     path, notes = existing(source), [] if notes is None else notes
     with blaming(path):
-        if path.is_dir() or suffix(path) in images.SUFFIXES:
+        if path.is_dir() or suffix(path) in folders.SUFFIXES:
             if like.kind != "images":
                 raise ValueError(f"the model was trained on another kind of data ({like.kind}), not on images.")
-            found = images.files_under(path) if path.is_dir() else [path]
-            if not (files := [file for file in found if suffix(file) in images.SUFFIXES]):
+            found = folders.files_under(path) if path.is_dir() else [path]
+            if not (files := [file for file in found if suffix(file) in folders.SUFFIXES]):
                 raise ValueError(f"{path} holds no images.")
             return images.read_images(files, like.shape), [(str(file), None) for file in files]
-        if suffix(path) in (".npy", ".npz") or "idx" in path.name:
+        if suffix(path) in (".npy", ".npz") or ("idx" in path.name.lower() and suffix(path) not in tables.SUFFIXES):
             x = _one_array(read_arrays(path)) if suffix(path) in (".npy", ".npz") else load_idx(path)
             is_single = x.shape == like.shape or (like.kind == "images" and (*x.shape, 1) == like.shape)
             if x.size == 0 or x.ndim == 0:

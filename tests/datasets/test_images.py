@@ -100,6 +100,33 @@ def test_folders_and_sizes_that_cannot_work(tmp_path, save, monkeypatch):
 
 
 def test_a_class_may_be_named_train(tmp_path, save):
-    for name in ("train/1.png", "car/1.png"):
+    for name in ("train/1.png", "car/1.png", "test tube/1.png"):
         save(name)
-    assert jn.datasets.load(tmp_path).classes == ("car", "train")
+    assert jn.datasets.load(tmp_path).classes == ("car", "test tube", "train")
+
+
+@pytest.mark.parametrize(("train", "test"), [("seg_train", "seg_test"), ("Training set", "val_data")])
+def test_parts_and_classes_however_spelled(tmp_path, save, train, test):
+    for name in (f"{train}/cat/1.png", f"{train}/dog/1.png", f"{test}/Dog/1.png", f"{test}/eel/1.png"):
+        save(name)
+    data = jn.datasets.load(tmp_path)
+    assert (data.classes, data.arrays["test"][1].tolist()) == (("cat", "dog", "eel"), [1, 2])
+    assert "no training images: eel" in data.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "folders", [("train", "test"), ("cat/train", "cat/test", "dog/train"), ("all/train/cat", "all/val/cat")]
+)
+def test_parts_out_of_place_are_neither_classes_nor_mixed(tmp_path, save, folders):
+    for folder in folders:
+        save(f"{folder}/1.png")
+    with pytest.raises(ValueError, match="train/CLASS/IMAGE"):
+        jn.datasets.load(tmp_path)
+
+
+def test_a_run_inside_the_folder_is_no_class(tmp_path, save):
+    for name in ("cat/1.png", "toy_train/old/1.png", "runs/pets-cnn-1/curves.png"):
+        save(name)
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / "runs/pets-cnn-1" / name).touch()
+    assert jn.datasets.load(tmp_path).classes == ("cat", "toy_train")
