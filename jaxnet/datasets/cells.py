@@ -16,6 +16,8 @@ MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 _MISSING_NUMBER = MISSING | {"none", "-", "--", "–", "."}  # among words, these may be categories
 _NUMBER = r"[+-]?(([1-9]\d{{0,2}}([{group} '’]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?"
 _GROUP_MARKS = {".": ",", ",": "."}
+_ACCOUNTING_ZERO = r"^[\pZ\s]*([$€£¥][\pZ\s]*-|-[\pZ\s]*[$€£¥])[\pZ\s]*$"  # as spreadsheets show it: "$ -"
+_FAILED_FORMULA = re.compile(r"#[A-Z/0]+[!?]")
 _DIGITS = re.compile(r"[+-]?\d[\d.,]*")
 
 
@@ -79,7 +81,7 @@ class Cells:
 
         A column that is neither, such as numbers with a stray word among them, is an error.
         """
-        if at in self._plain and "," not in self._marks_of_unusual_columns:
+        if at in self._plain and "," not in self._marks_of_unusual_columns and not self._may_be_grouped(at):
             values = self._plain[at][self.rows]
             self._refuse(at, np.isinf(values), "which is not finite. Correct or empty that cell.")
             return values
@@ -89,7 +91,8 @@ class Cells:
             return None
         if len(readings) == 1 or np.array_equal(readings["."], readings[","], equal_nan=True):
             return next(iter(readings.values()))
-        marks = self._marks(range(len(self.names))) or {self.usual_mark or ("." if at in self._plain else "")}
+        has_points = at in self._plain and all("." in cell for cell in self.text(at) if cell)
+        marks = self._marks(range(len(self.names))) or {self.usual_mark or ("." if has_points else "")}
         if marks not in ({"."}, {","}):
             differs = np.nan_to_num(readings["."] - readings[","]) != 0
             self._refuse(at, differs, "where the mark may be decimal or part thousands. Save numbers like 1234.5.")
@@ -105,6 +108,15 @@ class Cells:
         marks = self._marks(at for at in range(len(self.names)) if at not in self._plain)
         return marks | {self.usual_mark} if self.usual_mark else marks
 
+    def _may_be_grouped(self, at: int) -> bool:
+        """Tell quickly whether a plain column is like 950 and 1.200, where the point may part thousands."""
+        values = self._plain[at]
+        whole = values == np.rint(values)
+        if not whole.any() or (whole | np.isnan(values)).all():
+            return False
+        query = rf"select 1 from cells where regexp_matches(c{at}::varchar, '\.\d{{0,2}}$|\.\d{{4}}|^-?0\.') limit 1"
+        return self._database.execute(query).fetchone() is None
+
     def _marks(self, columns: Any) -> set[str]:
         """Collect the decimal marks that are the only way to read one of these columns."""
         return {mark for at in columns if len(readings := self._fitting(at)) == 1 for mark in readings}
@@ -116,7 +128,8 @@ class Cells:
     def _read(self, at: int) -> dict[str, np.ndarray]:
         """Read a column under both decimal marks, with infinity for a cell that is no number."""
         if at not in self._readings:
-            cell = rf"replace(trim(regexp_replace(c{at}::varchar, '[\pZ\s$€£¥%]', ' ', 'g')), '−', '-')"
+            cell = rf"regexp_replace(replace(c{at}::varchar, '−', '-'), '{_ACCOUNTING_ZERO}', '0')"
+            cell = rf"regexp_replace(trim(regexp_replace({cell}, '[\pZ\s$€£¥%]+', ' ', 'g')), '^- ', '-')"
             cases, values = [], {"missing": sorted(_MISSING_NUMBER)}
             for number, (mark, group) in enumerate(_GROUP_MARKS.items()):
                 values[f"pattern{number}"] = _NUMBER.format(mark=mark, group=group)  # type: ignore[assignment]
@@ -135,6 +148,7 @@ class Cells:
         stray, cells = np.isinf(values), self.text(at)
         filled = cells[cells != ""]
         distinct = set(filled)
+        required = required or (not stray.all() and all(map(_FAILED_FORMULA.fullmatch, cells[stray])))
         if not required and len(distinct) <= min(10, len(filled) / 3):
             return  # a few repeated values, such as 0, 1, 2 and 3+, make good categories
         patterns = {_DIGITS.sub("0", cell) for cell in set(cells[stray])}

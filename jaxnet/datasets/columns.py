@@ -13,7 +13,10 @@ from jaxnet.datasets.tables import find_columns, read_cells
 
 MAX_CATEGORIES = 200
 _LEAST_LIMIT = 10.0  # standard deviations
-_ROW_NUMBER = re.compile(r"(?i:(.*[\W_])?id|index|row ?(id|number|names?)|unnamed: 0|__index_level_0__)|.*[a-z]I[dD]|")
+_PANDAS_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_ROW_NUMBER = re.compile(
+    r"(?i:(.*[\W_])?id|index|idx|#|((row|s|sl|sr|serial)[\W_]*)?(id|no|nr|number)\.?|row ?(names?)?)|.*[a-z]I[dD]"
+)
 
 Column = dict[str, Any]  # a name, with a mean, scale and limit or with categories
 
@@ -47,15 +50,29 @@ def read_table(path: Path, target: str | None, task: str | None, decimal_mark: s
 
 
 def drop_rows_without_data(cells: Cells) -> list[str]:
-    """Take blank rows and a last row of totals out of use, and return what is worth saying about it."""
+    """Take blank rows, repeats of the header and a last row of totals out of use, and return what to say of it."""
+    notes = []
+    if (headers := _repeats_the_header(cells)).any():
+        cells.rows = cells.rows[~headers]
+        notes.append(f"Dropped rows that repeat the header: {headers.sum():,}.")
     filled = np.stack([cells.filled(at) for at in range(len(cells.names))], axis=1)
     cells.rows, filled = cells.rows[filled.any(axis=1)], filled[filled.any(axis=1)]
     if len(cells) > 1:
         first = cells.text(int(filled[-1].argmax()))
         if re.fullmatch(r"(grand )?(totals?|sum):?", first[-1], re.I) and (first == first[-1]).sum() == 1:
             cells.rows = cells.rows[:-1]
-            return [f"Dropped the last row, {first[-1]!r}."]
-    return []
+            notes.append(f"Dropped the last row, {first[-1]!r}.")
+    return notes
+
+
+def _repeats_the_header(cells: Cells) -> np.ndarray:
+    """Find the rows that joining files, or appending to one, leaves behind."""
+    words = [at for at, name in enumerate(cells.names) if name[:1].isalpha()]
+    same = np.full(len(cells), len(words) > 1)
+    for at in words:
+        if same.any():
+            same &= cells.text(at) == cells.names[at]
+    return same
 
 
 def fit_columns(cells: Cells, target: str, rows: np.ndarray, notes: list[str]) -> list[Column]:
@@ -79,19 +96,25 @@ def fit_columns(cells: Cells, target: str, rows: np.ndarray, notes: list[str]) -
             if len(categories) > MAX_CATEGORIES:
                 notes.append(f"Kept the commonest {MAX_CATEGORIES} of the {len(categories):,} values of {name!r}.")
             columns.append({"name": name, "categories": sorted(categories[:MAX_CATEGORIES])})
-        elif _ROW_NUMBER.fullmatch(name) and (values % 1 == 0).all() and len(np.unique(values)) == len(values):
+        elif _numbers_rows(name, values):
             identifiers.append(name or "(unnamed)")  # in a file sorted by class, it would give the answer away
         else:
             mean, scale = standard_scale(values)
             limit = max(_LEAST_LIMIT, np.abs(values - mean).max() / scale) if np.ptp(values) else 0.0
             columns.append({"name": name, "mean": mean, "scale": scale, "limit": float(limit)})
     if identifiers:
-        notes.append(f"Dropped columns that look like identifiers, as few values repeat: {listed(identifiers)}.")
+        notes.append(f"Dropped columns that look like identifiers: {listed(identifiers)}.")
     if empty:
         notes.append(f"Dropped empty columns: {listed(empty)}.")
     if not columns:
         raise ValueError(f"{cells.path} has no column to predict {target!r} from. {' '.join(notes)}")
     return columns
+
+
+def _numbers_rows(name: str, values: np.ndarray) -> bool:
+    """Tell row numbers by their name. They may repeat, as after pandas has joined or resampled frames."""
+    is_id = _ROW_NUMBER.fullmatch(name) and len(np.unique(values)) > len(values) / 2
+    return bool((is_id or _PANDAS_INDEX.fullmatch(name)) and (values % 1 == 0).all())
 
 
 def encode_columns(cells: Cells, columns: list[Column], notes: list[str]) -> np.ndarray:

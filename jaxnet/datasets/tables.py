@@ -18,12 +18,15 @@ from jaxnet.datasets.files import check_size, open_bytes, open_text, suffix
 from jaxnet.errors import import_extra
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
+_SPREADSHEETS = {".xlsx", ".xls", ".ods", ".numbers"}
 MAX_COLUMNS = 20_000
 _HEADER_WITHIN = 50  # lines
 
 
 def read_cells(path: Path, wanted: Sequence[str]) -> Cells:
     """Read a table that must have the columns `wanted`, in any letter case."""
+    if suffix(path) in _SPREADSHEETS:
+        raise ValueError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
     duckdb = import_extra("duckdb", "tables")
     # Left to itself, DuckDB fetches extensions from the network and spills into the working folder.
     settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
@@ -123,7 +126,16 @@ def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int, lis
         cells = set(candidate[2])
         return len(keys & set(map(_key, cells))), sum(any(map(str.isalpha, cell)) for cell in cells)
 
-    return max(_candidate_headers(lines), key=fit, default=(",", 0, []))
+    def shape(candidate: tuple[str, int, list[str]]) -> tuple[str, int, int]:
+        return candidate[0], fit(candidate)[0], len(candidate[2])
+
+    def filled(candidate: tuple[str, int, list[str]]) -> int:
+        return sum(map(bool, candidate[2][1:]))  # pandas leaves the first column unnamed
+
+    candidates = list(_candidate_headers(lines)) or [(",", 0, [])]
+    best = max(candidates, key=fit)
+    # Under columns named 0, 1, 2 a row of data has more words than the header, which is the first row that full.
+    return next(row for row in candidates if shape(row) == shape(best) and filled(row) >= filled(best))
 
 
 def _candidate_headers(lines: list[str]) -> Iterator[tuple[str, int, list[str]]]:

@@ -65,6 +65,9 @@ SAVED_OTHERWISE = {
     "spellings": CLEAN.replace("green", "Green ", 1).replace("-9.0", "−9e0").replace("1025", "$1025"),
     "padded with zero bytes": CLEAN.replace("\na,", "\na\0\0,", 1),
     "totals": CLEAN + "Total,382.5,40875,\n",
+    "a minus before the currency": CLEAN.replace("-9.0", "-$9.00").replace("-7.5", "-7.5 €"),
+    "an accountant's zero": CLEAN.replace(",0.0,", ", $-   ,"),
+    "two files joined": HEADER + "".join(ROWS[:9]) + HEADER + "".join(ROWS[9:]),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -115,6 +118,8 @@ def test_duckdb_may_not_fetch_extensions(load, monkeypatch):
         (CLEAN.replace("1050", "inf"), {}, "'mass' .* 'inf' in data row 3"),
         (CLEAN.replace(",red", " g,red").replace(",green", " g,green"), {}, "'1000 g' in data row 1"),
         ("kind;mass\n" + "".join(f"{'ab'[n % 2]};1,{100 + n}\n" for n in range(30)), {}, "'1,100' .* thousands"),
+        ("kind;mass\n" + "a;950\nb;1.200\n" * 9, {}, "'1.200' .* thousands"),
+        ("kind,mass\n" + "0.5,1\n1.5,2\n" * 9 + "#DIV/0!,3\n", {}, "'#DIV/0!' in data row 19"),
         (CLEAN, {"target": "species"}, "no column 'species'. Its columns are kind, length, mass, colour"),
         (CLEAN, {"target": None}, "--target.* kind, length"),
         (CLEAN, {"task": "regression"}, "'kind' .* 'a' in data row 1"),
@@ -184,6 +189,42 @@ def test_kaggles_mnist_layout(load):
     x, _ = data.arrays["train"]
     assert (x.shape, data.classes, data.notes) == ((32, 784), tuple("0123456789"), ())
     np.testing.assert_allclose(x.std(axis=0), np.arange(784) % 28 > 3, atol=1e-5)
+
+
+def test_columns_that_pandas_numbered(load, tmp_path):
+    rows = "".join(f"{n},{row}" for n, row in enumerate(ROWS))
+    assert_same(load(",1,0,2,3\n" + rows, "1", "t.csv"), load(CLEAN))
+    assert read_cells(tmp_path / "t.csv", []).names == ["", "1", "0", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("", [n % 10 for n in range(30)]),
+        (",", [f"{n // 2},{n % 2}" for n in range(30)]),
+        ("Unnamed: 0.1", range(30)),
+        ("No.", range(30)),
+        ("Sr_No", range(30)),
+        ("Id", [n - n % 9 // 8 for n in range(30)]),
+    ],
+)
+def test_row_numbers_never_become_a_feature(load, name, numbers):
+    rows = "".join(f"{number},{row}" for number, row in zip(numbers, ROWS, strict=True))
+    assert_same(load(f"{name},{HEADER}{rows}"), load(CLEAN))
+
+
+def test_points_are_decimal_where_the_file_shows_it(load):
+    for cells in (("2", "1.125", "1.5"), ("2.000", "1.125", "1.500")):
+        column = load("kind,x\n" + "".join(f"a,{cell}\nb,{cell}\n" for cell in cells * 5)).encoding.columns[0]
+        assert 1.125 < column["mean"] < 2
+
+
+def test_files_to_predict_on_are_told_by_their_extension(load, tmp_path):
+    like = load(CLEAN, name="with_idx.csv").encoding
+    assert load_inputs(tmp_path / "with_idx.csv", like)[0].shape == (30, 4)
+    (tmp_path / "new.xlsx").write_bytes(b"PK\3\4\xff")
+    with pytest.raises(ValueError, match="new.xlsx is a spreadsheet. Save it as CSV"):
+        load_inputs(tmp_path / "new.xlsx", like)
 
 
 def test_the_shared_tables(real_data):
