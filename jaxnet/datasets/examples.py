@@ -27,6 +27,8 @@ def checked_pair(x: np.ndarray, y: np.ndarray, x_name: object, y_name: object) -
         raise ValueError(f"{x_name} holds {len(x):,} examples but {y_name} holds {len(y):,} labels. They must match.")
     if x.size == 0:
         raise ValueError(f"{x_name} is empty: it holds no examples.")
+    if y.size == 0:
+        raise ValueError(f"{y_name} has the shape {y.shape}, so {x_name} has no targets.")
     return x, y
 
 

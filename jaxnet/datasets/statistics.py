@@ -33,6 +33,8 @@ def fit_encoding(examples: Examples, rows: np.ndarray, target: str | None, task:
         if not (standardize or encoding.kind == "table"):
             mean, scale = np.zeros_like(mean).tolist(), np.ones_like(scale).tolist()
         return replace(encoding, target_mean=mean, target_scale=scale)
+    if len({labels.dtype == object for _, labels in examples.parts.values()}) > 1:
+        raise ValueError("the labels are text in one part and numbers in another. Save them all in one way.")
     labels = np.concatenate([labels for _, labels in examples.parts.values()])
     numbered = encoding.kind != "table" and labels.dtype != object
     classes = examples.classes or targets.find_classes(labels, numbered)

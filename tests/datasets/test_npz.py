@@ -63,6 +63,8 @@ def test_quantities_are_left_alone_unless_standardised(load, y):
         ({"images": X, "labels": LABELS}, "images, labels. It needs x and y"),
         ({"x_train": X, "y_train": LABELS, "x_test": X}, "needs x and y"),
         ({"x": X, "y": LABELS[:49]}, "50 examples but y holds 49"),
+        ({"x": X, "y": X[:, :0]}, "no targets"),
+        ({"x_train": X, "y_train": LABELS, "x_test": X, "y_test": LABELS.astype(str)}, "text in one part"),
         ({"x": X[:0], "y": LABELS[:0]}, "empty"),
         ({"x": X[:1], "y": LABELS[:1]}, "too few examples"),
         ({"x": X, "y": LABELS - 1}, "negative: -1"),
