@@ -37,7 +37,7 @@ def _targets(data: Data) -> Iterator[str]:
     is_text = data.encoding.kind == "text"
     targets = [arrays if is_text else arrays[1] for arrays in data.arrays.values()]
     if data.task == "regression":
-        y = data.encoding.decode_targets(np.concatenate(targets))
+        y = _in_own_units(data, np.concatenate(targets))
         yield f"Target: from {y.min():.6g} to {y.max():.6g}, mean {y.mean():.6g}, standard deviation {y.std():.6g}"
         return
     counts = np.stack([np.bincount(y.astype(int), minlength=len(data.classes)) for y in targets], axis=1)
@@ -55,10 +55,18 @@ def _sample(data: Data) -> str:
     if data.encoding.kind == "text":
         return data.decode(data.arrays["train"][:300])
     x, y = (array[0] for array in data.arrays["train"])
-    label = data.classes[int(y)] if data.classes else data.encoding.decode_targets(y).round(6)
+    label = data.classes[int(y)] if data.classes else _in_own_units(data, y)
     if data.encoding.kind == "images" and x.shape[-1] in (1, 3):
         return f"{jn.ascii_image(x)}\ny = {label}"
     return f"x = {np.array2string(x, precision=3, threshold=50, suppress_small=True)}\ny = {label}"
+
+
+def _in_own_units(data: Data, y: np.ndarray) -> np.ndarray:
+    """Decode targets without the noise that standardising in float32 leaves, which would show 0 as 1e-06."""
+    y = data.encoding.decode_targets(y)
+    if data.encoding.kind != "table":
+        return y
+    return y.round(5 - int(np.ceil(np.log10(data.encoding.target_scale)))) + 0.0
 
 
 def _columns(cells: Cells) -> Iterator[str]:

@@ -23,3 +23,8 @@ def test_text(command):
     out = command("inspect", "t.txt").out
     assert "train: tokens int32 (810,)" in out
     assert "'\\n' 270 30 300" in " ".join(out.split())
+
+
+def test_a_target_of_zero_is_shown_as_zero(command):
+    Path("t.csv").write_text("x,y\n" + "".join(f"{n % 7},{3 * n}\n" for n in range(100)))
+    assert "from 0 to 297," in command("inspect", "t.csv", "--target", "y").out
