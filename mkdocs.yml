@@ -16,7 +16,6 @@ nav:
   - API reference: api.md
 markdown_extensions:
   - tables
-  - pycon
   - pymdownx.superfences:
       relaxed_headers: true
 plugins:
@@ -28,3 +27,7 @@ plugins:
             heading_level: 2
             show_root_heading: true
             show_source: false
+            extensions: [docs/fence_examples.py]
+exclude_docs: |
+  *.py
+  __pycache__/

@@ -18,11 +18,12 @@ def positive_int(name: str, value: Any) -> int:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional package, or say which of jaxnet's extras installs it."""
+    """Import an optional package, or give the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package = module.partition(".")[0].replace("PIL", "pillow")
         raise ModuleNotFoundError(
-            f'This needs {module.partition(".")[0]}. In your copy of jaxnet, run: pip install ".[{extra}]"',
+            f'This needs {package}. Run pip install {package}, or in a clone of jaxnet, pip install ".[{extra}]".',
             name=error.name,
         ) from error

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import jaxnet
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,3 +38,8 @@ def test_a_page_runs(page, tmp_path):
 @pytest.mark.parametrize("page", pages_with("python peers"))
 def test_a_page_runs_with_its_peers(page, tmp_path):
     run(blocks(page, "python", "python peers"), tmp_path)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: jaxnet\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(jaxnet.__all__) - set(listed) == {"errors", "ops", "tree"}

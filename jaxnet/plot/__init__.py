@@ -4,9 +4,8 @@ Each function returns a Matplotlib figure. A notebook shows it, and `figure.save
 not registered with pyplot, so they need no display and no closing.
 """
 
-from .classifiers import confusion as confusion
-from .classifiers import images as images
-from .classifiers import mistakes as mistakes
-from .plane import decision_regions as decision_regions
-from .plane import landscape as landscape
-from .progress import curves as curves
+from .classifiers import confusion, images, mistakes
+from .plane import decision_regions, landscape
+from .progress import curves
+
+__all__ = ["confusion", "curves", "decision_regions", "images", "landscape", "mistakes"]
