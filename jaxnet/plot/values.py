@@ -61,5 +61,6 @@ def unit_pixels(image: ArrayLike) -> np.ndarray:
     if array.dtype == np.uint8 and array.shape[-1] > 1:  # a photograph keeps its exposure
         return pixels / 255
     finite = pixels[np.isfinite(pixels)]
-    low, high = finite.min(initial=0), finite.max(initial=1)
+    low = finite.min(initial=0)
+    high = finite.max(initial=0 if low < 0 else 1)  # signed values, such as weights, are stretched however small
     return np.nan_to_num((pixels - low) / (high - low)).clip(0, 1)

@@ -16,6 +16,7 @@ DIAGONAL = np.eye(2)
         DIAGONAL.astype(bool),
         (16 * DIAGONAL).astype(np.uint8)[..., None],
         4 * DIAGONAL - 2,
+        1e-3 * (DIAGONAL - 0.5),
         np.stack([255 * DIAGONAL] * 3, axis=-1).astype(np.uint8),
         np.where(DIAGONAL, 1, np.nan),
     ],
