@@ -25,7 +25,7 @@ from workloads import WORKLOADS, Workload
 
 GPU = shutil.which("nvidia-smi") is not None and os.environ.get("JAX_PLATFORMS") != "cpu"
 PATIENCE = 240  # seconds for one turn, compilation included
-HOPELESS = 3  # a contender this many times slower than the fastest peer stops after three epochs
+HOPELESS = 1.6  # a contender whose best epoch is this many times the best peer's stops after three epochs
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def workload_for(name: str, contender: str) -> Workload:
     if GPU:
         return workload if name == "mlp" else replace(workload, steps=10 * workload.steps)
     if contender == "lax.scan" and name in ("cnn", "resnet"):  # convolutions in a scan take seconds per step on a CPU
-        return replace(workload, steps=1, epochs=3)
+        return replace(workload, steps=1, epochs=2)
     return workload
 
 
@@ -121,9 +121,16 @@ class Run:
         return [report["value"] for report in self.reports[1:]]
 
     @property
+    def fastest(self) -> float:
+        return min([report["seconds"] for report in self.reports[2:]] or [math.inf]) / self.workload.steps
+
+    @property
     def step(self) -> float:
-        """The median seconds per step, after the first epoch."""
-        return statistics.median([report["seconds"] for report in self.reports[2:]] or [math.inf]) / self.workload.steps
+        """The median seconds per step, after the first epoch. Of two it is the lower, as Keras may still be tracing."""
+        return (
+            statistics.median_low([report["seconds"] for report in self.reports[2:]] or [math.inf])
+            / self.workload.steps
+        )
 
 
 def race(workload: str, names: list[str], pythons: list[str], precision: str) -> list[Run]:
@@ -136,9 +143,9 @@ def race(workload: str, names: list[str], pythons: list[str], precision: str) ->
         for run in runs:
             run.listen()
         for epoch in range(WORKLOADS[workload].epochs):
-            best = min((run.step for run in runs if run.contender.peer), default=math.inf)
+            best = min((run.fastest for run in runs if run.contender.peer), default=math.inf)
             for run in runs:
-                if epoch < 3 or run.name == "jaxnet" or run.step < HOPELESS * best:
+                if epoch < 3 or run.name == "jaxnet" or run.fastest < HOPELESS * best:
                     run.take_turn()
     return [run for run in runs if run.step < math.inf]
 
@@ -151,7 +158,7 @@ def differences(run: Run, ours: Run) -> list[str]:
     if run.workload == ours.workload:
         # Each framework draws its own first weights, so losses agree only to a share of their fall.
         last = min(len(run.losses), len(ours.losses)) - 1
-        if not abs(run.losses[last] - ours.losses[last]) < (ours.losses[0] - ours.losses[last]) / 3:
+        if not abs(run.losses[last] - ours.losses[last]) < (ours.losses[0] - ours.losses[-1]) / 3:
             found.append("OTHER LOSS")
     return found
 
@@ -162,7 +169,7 @@ def show(workload: str, runs: list[Run]) -> dict[str, float]:
     print(f"\n{workload:28}  ms/step  (fastest)  first call  peak memory  parameters  loss: 1st, 3rd, last epoch")
     for run in runs:
         line = f"  {run.name:17}{run.reports[0]['version']:9}{run.step * 1e3:9.3f}"
-        line += f"{min(report['seconds'] for report in run.reports[2:]) / run.workload.steps * 1e3:11.3f}"
+        line += f"{run.fastest * 1e3:11.3f}"
         if run.name != "floor":
             first = max(0, run.reports[1]["seconds"] - run.step * run.workload.steps)
             line += f"{first:10.1f} s{run.reports[-1]['peak'] / 1e6:10.0f} MB{run.reports[0]['value']:12,.0f}"

@@ -68,7 +68,7 @@ WORKLOADS = {
     for workload in [
         Workload("mlp", (28, 28, 1), 64, "adam", 60_000 // 64, 10, 784 * 128 + 128 * 10, 784 * 128),
         Workload("cnn", (28, 28, 1), 64, "adam", 30, 10, _CNN, 28 * 28 * 9 * 32),
-        Workload("resnet", (32, 32, 3), 128, "sgd", 5, 10, _RESNET, 32 * 32 * 9 * 16 * 3),
+        Workload("resnet", (32, 32, 3), 128, "sgd", 10, 8, _RESNET, 32 * 32 * 9 * 16 * 3),
         Workload("lstm", (CONTEXT,), 32, "adam", 30, 10, _LSTM),
         Workload("gpt", (CONTEXT,), 12, "adamw", 12, 10, _GPT),
     ]
