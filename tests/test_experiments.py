@@ -11,23 +11,24 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "experiments"
 SCRIPTS = sorted(FOLDER.glob("[a-z]*.py"))
-DATA_FILES = {"mnist": "mnist", "fashion-mnist": "fashion-mnist", "tinyshakespeare": "text/tinyshakespeare.txt"}
-
-
-def parameters(scripts):
-    for script in scripts:
-        needs_the_hub = "models.pretrained" in script.read_text("utf-8")
-        yield pytest.param(script, id=script.stem, marks=[pytest.mark.peers] if needs_the_hub else [])
+# MNIST has Fashion-MNIST's layout, so for a few steps it can stand in.
+DATA_FILES = {"mnist": "mnist", "fashion-mnist": "mnist", "tinyshakespeare": "text/tinyshakespeare.txt"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", list(parameters(SCRIPTS)))
-def test_an_experiment_runs(script, real_data, tmp_path):
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_an_experiment_runs(script, real_data, tmp_path, monkeypatch):
     source = script.read_text("utf-8")
     for name in re.findall(r'run\.load\("(.*?)"\)', source):
-        real_data(DATA_FILES[name])
+        found = real_data(DATA_FILES[name])
+        link = tmp_path / "data" / (name if found.is_dir() else DATA_FILES[name])
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(found)
+    monkeypatch.setenv("JAXNET_DATA", str(tmp_path / "data"))
     command = [sys.executable, script, "--quick", "--out", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    if "could not be fetched from the Hugging Face hub" in result.stderr:
+        pytest.skip("needs the Hugging Face hub")
     assert result.returncode == 0, result.stderr
     assert "published" not in result.stdout  # a few steps are no reproduction
     results = json.loads((tmp_path / "results.json").read_text())

@@ -148,6 +148,9 @@ def feature_count(columns: list[Column]) -> int:
 
 def standard_scale(values: np.ndarray) -> tuple[Any, Any]:
     """Return the mean and standard deviation over the first axis, as floats or lists. A constant has the scale 1."""
-    varies = values.max(axis=0) > values.min(axis=0)
+    highest, lowest = values.max(axis=0), values.min(axis=0)
+    if (largest := float(np.abs([highest, lowest]).max())) > 1e150:  # its square would overflow
+        raise ValueError(f"a value of {largest:.3g} is too large to standardise. If it stands for 'missing', empty it.")
+    varies = highest > lowest
     scale = np.where(varies, values.std(axis=0, dtype=np.float64), 1.0)
     return values.mean(axis=0, dtype=np.float64).tolist(), scale.tolist()

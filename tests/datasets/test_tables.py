@@ -233,3 +233,8 @@ def test_the_shared_tables(real_data):
     assert len(penguins.train) + len(penguins.test) == 344
     wine = jn.datasets.load(real_data("tables/winequality-red.csv"), target="quality", task="regression")
     assert (wine.encoding.shape, round(wine.encoding.target_mean, 1)) == ((11,), 5.6)
+
+
+def test_a_value_too_large_to_standardise_is_refused(load):
+    with pytest.raises(ValueError, match="1e.300 is too large"):
+        load(HEADER + "".join(ROWS) + "a,1e300,1000,red\n" * 9)
