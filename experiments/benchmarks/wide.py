@@ -26,7 +26,7 @@ from workloads import CONTEXT, VOCABULARY
 
 import jaxnet as jn
 
-KEY, ROUNDS = jax.random.key(0), 5
+KEY, ROUNDS = jax.random.key(0), 3
 
 
 def timed(function: Callable[[], Any]) -> float:
@@ -167,13 +167,13 @@ def time_cold_start() -> None:
     def run(*arguments: Any) -> tuple[float, str]:
         began = time.perf_counter()
         printed = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
-        return time.perf_counter() - began, printed.strip()
+        return time.perf_counter() - began, printed.splitlines()[-1]
 
     mnist = Path(os.environ.get("JAXNET_DATA", ""), "mnist")
     if not mnist.exists():
         print("The cold start needs MNIST's four files in the folder $JAXNET_DATA/mnist.")
         return
-    for name in ("jaxnet", "torch") * 2:
+    for name in ("jaxnet", "torch"):
         seconds, accuracy = run(Path(__file__).with_name("mnist_race.py"), name, mnist)
         print(f"MNIST, whole process, {name:12}{seconds:10.1f} s to {accuracy}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
