@@ -90,7 +90,7 @@ $(TOOLS): pyproject.toml $(RUNTIME)
 	@touch $@
 
 $(PEERS)/.installed: pyproject.toml experiments/benchmarks/requirements.txt | $(PEERS)/.created
-	$(PEERS)/bin/python -m pip install -q -e '.[$(EXTRAS)]' -r experiments/benchmarks/requirements.txt datasets pytest
+	$(PEERS)/bin/python -m pip install -q -e '.[$(EXTRAS)]' -r experiments/benchmarks/requirements.txt pytest
 	@touch $@
 
 # timm needs torchvision, which pins a PyTorch of its own.
