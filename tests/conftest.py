@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,9 @@ def real_data():
         return (Path(SHARED_DATA) / name).resolve()
 
     return find
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell starts background jobs with SIGINT ignored, and jaxnet would respect that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

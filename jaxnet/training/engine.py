@@ -123,9 +123,8 @@ class Engine:
             raise self._rescued(Interrupted("Training was interrupted.")) from None
         except Exception as error:
             # A save needs all hosts, and only divergence stops them together.
-            if isinstance(error, Diverged) or (
-                self.run.step > self.schedule.first_step and not self.placement.many_hosts
-            ):
+            worth_saving = self.run.step > self.schedule.first_step and not self.placement.many_hosts
+            if worth_saving or isinstance(error, Diverged):
                 self._rescued(error)
             raise
 
@@ -145,10 +144,11 @@ class Engine:
     def _prepare_last_batch(self) -> None:
         """A short last batch needs a program of its own. Have it compile beside the first."""
         run, length = self.run, self.feed.length
-        if self.feed.source and length and length - run.offset <= self.schedule.last_step - run.step:
-            for offset in {0, int(length) - 1} if length < math.inf and not self._over() else ():
-                if block := self.feed.block_at(run.epoch, offset):
-                    self.runner.prepare(run.state, block)
+        if self.feed.source is None or not isinstance(length, int) or self._over():
+            return
+        if length - run.offset <= self.schedule.last_step - run.step:
+            for block in filter(None, (self.feed.block_at(run.epoch, offset) for offset in (0, length - 1))):
+                self.runner.prepare(run.state, block)
 
     def _train_on_pass(self) -> None:
         with closing(self.feed.blocks(self.run.epoch, self.run.offset, self.schedule.steps_left(self.run))) as blocks:
@@ -229,9 +229,8 @@ class Engine:
             if self.folder is None or not known:
                 return False
             judge = EarlyStopping(monitor=known[0])
-        return judge.badness(report) < (
-            math.inf if self.run.best is None else judge.badness(self.reports[self.run.best])
-        )
+        to_beat = math.inf if self.run.best is None else judge.badness(self.reports[self.run.best])
+        return judge.badness(report) < to_beat
 
     def _over(self) -> bool:
         run = self.run
