@@ -25,7 +25,7 @@ EXTRAS := all$(if $(filter cpu,$(ACCELERATOR)),,$(comma)$(ACCELERATOR))
 # Quoted for the shell, so that a path with spaces or quotes stays one word.
 quoted = '$(subst ','\'',$(1))'
 
-.PHONY: help train test test-slow test-peers lint docs experiment bench bench-pipeline bench-wide gpu-check clean
+.PHONY: help train test test-slow test-interop test-peers lint docs experiment bench bench-pipeline bench-wide gpu-check clean
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed 's/:.*## /|/' | awk -F '|' '{printf "  %-15s %s\n", $$1, $$2}'
@@ -40,8 +40,10 @@ test: $(TOOLS) ## Run the tests and the docstring examples
 test-slow: $(TOOLS) ## Run the tests that start whole programs: manual, notebooks, experiments, kills, many hosts
 	$(BIN)/pytest -q -m 'slow and not peers' $(ARGS)
 
-test-peers: $(PEERS)/.installed $(ORACLES)/.installed ## Check against PyTorch, Flax, Equinox, timm and transformers
+test-interop: $(PEERS)/.installed ## Check with PyTorch, TensorFlow, Flax, Equinox and Grain, the manual's examples too
 	$(PEERS)/bin/pytest -q -m peers --ignore tests/models
+
+test-peers: test-interop $(ORACLES)/.installed ## Also check pretrained models against timm and transformers
 	$(ORACLES)/bin/pytest -q -m peers tests/models
 
 lint: $(TOOLS) ## Check style, types and the direction of imports

@@ -25,6 +25,8 @@ def pages_with(fence):
 def run(code, folder):
     (folder / "page.py").write_text("\n".join(code), "utf-8")
     result = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True, timeout=900)
+    if "could not be fetched from the Hugging Face hub" in result.stderr:
+        pytest.skip("needs the Hugging Face hub")
     assert result.returncode == 0, result.stderr
 
 

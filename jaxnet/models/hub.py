@@ -48,7 +48,7 @@ def pretrained(name: str | os.PathLike[str], classes: int | None = None) -> tupl
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Text to token ids and back. `backend` is the `tokenizers.Tokenizer`, for padding and batches."""
+    """Text to token ids and back. `backend` is the object from `tokenizers` that does it, for batches."""
 
     name: str
     backend: Any = field(repr=False, compare=False)
@@ -66,7 +66,9 @@ def tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """Load the `tokenizer.json` of a name on the hub, or of a folder."""
     tokenizers, path = import_extra("tokenizers", "pretrained"), _find(name, "tokenizer.json")
     try:
-        return Tokenizer(str(name), tokenizers.Tokenizer.from_file(str(path)))
+        backend = tokenizers.Tokenizer.from_file(str(path))
+        # tokenizers 1.0 encodes only once compiled; transformers still installs an earlier release, which cannot be.
+        return Tokenizer(str(name), backend.compile() if hasattr(backend, "compile") else backend)
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"{path} is not a tokenizer: {error}") from error
 

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -70,3 +71,20 @@ def test_all_devices_are_used_and_a_second_start_compiles_nothing(blobs, tmp_pat
 def test_help_needs_no_jax():
     code = "import sys, jaxnet.cli; assert 'jax' not in sys.modules; jaxnet.cli.main(['--help'])"
     assert "inspect" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_two_processes_train_and_a_single_one_goes_on(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2", "--process-id"]
+    command = [sys.executable, "-m", "jaxnet.cli", "train", "--model", "linear", "--out", tmp_path / "run", "--epochs"]
+    hosts = [subprocess.Popen([*command, "2", *cluster, n], stdout=subprocess.PIPE, text=True) for n in "01"]
+    try:
+        first, second = (host.communicate(timeout=300)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    assert "test_accuracy" in first and "epoch" not in second
+    alone = subprocess.run([*command, "3"], capture_output=True, text=True, check=True).stdout
+    assert "Resuming" in alone and "epoch 3" in alone and "epoch 2 " not in alone
