@@ -15,7 +15,7 @@ from jaxnet.tree import PyTree
 Call = Callable[[str, Any], Any]
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Container(Layer):
     """A layer with named children. A subclass writes `combine`, and gets `init`, paths and errors for free.
 
@@ -41,6 +41,13 @@ class Container(Layer):
                 raise ValueError(f"A layer cannot be named {name!r}: names are unique, not empty and without a slash.")
             children[name] = as_layer(value)
         settle(self, children=tuple(children.items()))
+
+    def __eq__(self, other: object) -> bool:
+        # A subclass's own attributes count too, or `jit` would take two different models for one.
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(self.children)
 
     def combine(self, call: Call, x: PyTree) -> PyTree:
         """Compute the output, with `call(name, input)` to run a child."""

@@ -241,3 +241,12 @@ def test_a_forward_that_forgets_its_buffers_is_refused():
     for call, first in [(Bare().apply, {}), (model.apply, {}), (model.init, KEY)]:
         with pytest.raises(TypeError, match="return output, buffers"):
             call(first, two_rows)
+
+
+def test_a_containers_own_attributes_count_in_its_equality():
+    class Scaled(nn.Sequential):
+        def __init__(self, scale):
+            super().__init__(nn.Dense(2))
+            self.scale = scale
+
+    assert len({Scaled(1), Scaled(1), Scaled(2)}) == 2
