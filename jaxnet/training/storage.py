@@ -16,6 +16,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from jaxnet.dtypes import is_key
 from jaxnet.tree import PyTree, named_leaves, path_name, select
 
 FORMAT = 1
@@ -190,7 +191,7 @@ def _encode(name: str, leaf: Any) -> tuple[np.ndarray, dict[str, Any]]:
         if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             raise ValueError(f"{name} is spread over hosts. Gather it with multihost_utils.process_allgather first.")
         note["kind"] = "jax"
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             leaf, note = jax.random.key_data(leaf), {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
     array = np.asarray(leaf, order="C")  # safetensors reads the buffer as it lies
     if array.dtype.hasobject or array.dtype.names:
