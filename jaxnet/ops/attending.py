@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnet.ops.forms import with_form
-from jaxnet.ops.memory import product, stored, widened
+from jaxnet.ops.memory import stored, widened
+from jaxnet.ops.products import product
 
 
 @partial(jax.jit, static_argnames="causal")

@@ -101,7 +101,7 @@ def _in_runs(form: Form, function: Callable, kernel: Array, weights: Array, xs: 
     least = -(-2 * weights.shape[-1] // form.rows) if weights.ndim == 3 else 1
     divisible = isinstance(images, int) and jax.device_count() == 1  # runs would cut across the devices' shares
     if divisible and images > 1 and images * image_bytes > enough:
-        ys, sums = map_runs(function, weights, xs, image_bytes, least)
+        ys, sums = map_runs(function, stored(weights), xs, image_bytes, least)
         return jax.tree.map(stored, ys) if pool else ys, sums  # a large result is read from its halves instead
     return function(weights, xs, stored)
 
@@ -128,7 +128,7 @@ def _gradients(
         x, dy = jax.tree.map(widened, run[:2])
         return form.gradients(transposed, x, spread(dy, pool, keep, run[2]) if pool else dy, keep, of_input=wanted[0])
 
-    transposed = stored(form.weights(widened(kernel)).mT)
+    transposed = form.weights(widened(kernel)).mT
     dx, dweights = _in_runs(form, gradients, kernel, transposed, (x if wanted[1] else None, dy, winners), pool)
     dkernel = form.kernel_gradient(dweights, kernel.shape) if wanted[1] else None
     return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))

@@ -26,15 +26,3 @@ def stored(x: Array, zero: Array | int = 0) -> Array:
 def widened(x: Array) -> Array:
     """Return `x` in float32, unless it is wider already."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def product(subscripts: str, a: Array, b: Array) -> Array:
-    """An einsum that sums and answers in float32 or wider. CPUs' bfloat16 kernels run only in this form."""
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
-
-
-def weight_gradient(x: Array, dy: Array, keep: Keep) -> Array:
-    """Return `x.mT @ dy` for stacks of matrices. Transposing the narrower one first is faster than XLA's own form."""
-    if x.shape[-1] > dy.shape[-1]:
-        return weight_gradient(dy, x, keep).mT
-    return keep(keep(x.mT) @ dy)

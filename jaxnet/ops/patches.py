@@ -1,12 +1,14 @@
 """Convolution over windows cut out of the input, for any rank, stride, dilation and group count."""
 
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.memory import Keep, stored, weight_gradient
-from jaxnet.ops.windows import Axes, Sizes, fold, padded, taps, unfold
+from jaxnet.ops.memory import Keep
+from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.windows import Axes, Sizes, excerpt, fold, padded, taps, unfold
 
 
 class Patches:
@@ -37,9 +39,7 @@ class Patches:
             dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, keep)
         if x is None:
             return dx, None
-        patches = self._patches(x, keep)
-        # Over a whole batch, XLA's own form of the product is the one that it shares among threads.
-        return dx, patches.mT @ dy if keep is stored else weight_gradient(patches, dy, keep)
+        return dx, weight_gradient(self._patches(x, keep), dy, keep)
 
     def _patches(self, x: Array, keep: Keep) -> Array:
         x = padded(x, self.axes)
@@ -80,5 +80,16 @@ class Depthwise(Patches):
             dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, keep)
         if x is None:
             return dx, None
-        terms = keep(unfold(keep(padded(x, self.axes)), self.axes) * spread)
+        terms = keep(self._in_bands(keep(padded(x, self.axes)), spread))
         return dx, keep(terms.reshape(-1, weights.size).sum(0)).reshape(weights.shape)
+
+    def _in_bands(self, x: Array, dy: Array) -> Array:
+        """Multiply the windows by `dy`. XLA stores all that it is to sum, so eight bands of rows are added first."""
+        down, *across = self.axes
+        height, bands = -(-down.count // 8), []
+        for top in range(0, down.count, height):
+            rows = dy[:, top : top + height]
+            band = replace(down, size=(rows.shape[1] - 1) * down.stride + down.span, before=0, after=0)
+            windows = unfold(excerpt(x, {1: (top * down.stride, band.size)}), (band, *across))
+            bands.append(excerpt(windows * rows, {1: (0, height)}))
+        return sum(bands[1:], bands[0])

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxnet.ops.forms import with_form
 from jaxnet.ops.loops import row_parts, scan_rows
-from jaxnet.ops.memory import Keep, stored, weight_gradient, widened
+from jaxnet.ops.memory import Keep, stored, widened
+from jaxnet.ops.products import weight_gradient
 
 State = tuple[Array, Array]
 

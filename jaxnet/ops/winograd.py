@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.ops.memory import Keep, weight_gradient
+from jaxnet.ops.memory import Keep
+from jaxnet.ops.products import weight_gradient
 from jaxnet.ops.windows import Axes, Axis, Sizes, excerpt, padded
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 2 and -2
