@@ -10,6 +10,7 @@ from threading import Thread
 import jax
 from jax.extend import core
 
+from jaxnet.training.allocator import options_to_reuse_memory, release_free_memory
 from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
@@ -75,7 +76,9 @@ def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                future.set_result(lowered.compile())
+                compiled = lowered.compile(options_to_reuse_memory())
+            release_free_memory()  # The compiler's, which would otherwise add to the peak of the run.
+            future.set_result(compiled)
         except Exception as error:
             future.set_exception(error)
 
