@@ -4,7 +4,6 @@ python experiments/benchmarks/wide.py [shapes own-loss calls cold-start] [--only
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import subprocess
@@ -16,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
 from contenders import with_jaxnet, with_torch
+from own_losses import OWN_LOSSES
 from shapes import CASES, Case, resnet18
 from workloads import CONTEXT, VOCABULARY
 
@@ -106,25 +105,20 @@ def time_shape(name: str, case: Case) -> None:
     compare(f"{name}: predict", lambda: jn.predict(model, state, many, batch_size=size), torch_predict, 8 * case.steps)
 
 
-def time_own_loss() -> None:
-    """A loss that calls `lax` itself must not be slower under `fit` than in a plain loop."""
-
-    def loss(params: list[jax.Array], batch: tuple) -> jax.Array:
-        x, y = batch
-        for kernel in params:
-            x = jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        return jn.losses.cross_entropy(jnp.tanh(x).mean((1, 2)), y).mean()
-
-    params = [0.1 * jax.random.normal(KEY, (3, 3, *channels)) for channels in itertools.pairwise([3, 32, 10])]
-    batches, adam = jn.Dataset.from_arrays(examples((64, 32, 32, 3), 20)).batch(64), optax.adam(1e-3)
+def time_own_loss(name: str, loss: Callable, params: Any, arrays: tuple, size: int) -> None:
+    """A loss without jaxnet's layers must not be slower under `fit` than in a plain loop."""
+    batches, adam = jn.Dataset.from_arrays(arrays).batch(size), optax.adam(1e-3)
+    state, structure = jax.tree.flatten((params, adam.init(params)))
 
     @jax.jit
-    def step(state: tuple, batch: tuple) -> tuple:
-        updates, moments = adam.update(jax.grad(loss)(state[0], batch), state[1])
-        return (optax.apply_updates(state[0], updates), moments), None
+    def step(state: list[jax.Array], batch: tuple) -> tuple:
+        params, moments = structure.unflatten(state)
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        updates, moments = adam.update(grads, moments)
+        return jax.tree.leaves((optax.apply_updates(params, updates), moments)), value
 
-    by_hand = stepping(step, (params, adam.init(params)), batches)
-    show("own lax convolution: fit", *beside_fit(loss, params, batches, by_hand), 20, "a plain loop")
+    times = beside_fit(loss, params, batches, stepping(step, state, batches))
+    show(f"{name}: fit", *times, len(batches), "a plain loop")
 
 
 def time_calls() -> None:
@@ -184,11 +178,11 @@ def time_cold_start() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="all by default")
-    parser.add_argument("--only", default="", help="time only the shapes whose name holds this text")
+    parser.add_argument("--only", default="", help="time only the shapes and losses whose name holds this text")
     args = parser.parse_args()
     parts = {
         "shapes": lambda: [time_shape(name, case) for name, case in CASES.items() if args.only in name],
-        "own-loss": time_own_loss,
+        "own-loss": lambda: [time_own_loss(name, *make()) for name, make in OWN_LOSSES.items() if args.only in name],
         "calls": time_calls,
         "cold-start": time_cold_start,
     }

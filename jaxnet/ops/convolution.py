@@ -19,6 +19,8 @@ from jaxnet.ops.winograd import Winograd
 
 Form = Patches | Winograd
 
+MOST_EXPANDED = 1 << 28  # values that a form may make of one image; XLA's own kernel is slower but makes none
+
 
 def conv(
     x: Array,
@@ -30,10 +32,12 @@ def conv(
     groups: int = 1,
     input_dilation: Sizes | None = None,
     max_pool: tuple[Sizes, Sizes, Padding] | None = None,
+    winograd: bool = True,
 ) -> Array:
     """Correlate `x` of shape (N, *space, in) with `kernel` of shape (*window, in / groups, out), as `lax` does.
 
-    `max_pool`, as (window, stride, padding), pools the result while it is still in the cache.
+    `max_pool`, as (window, stride, padding), pools the result while it is still in the cache. Without `winograd`,
+    each output is a plain sum of its own window's products.
 
     >>> conv(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((2, 1, 1)), stride=(1,), padding="VALID", dilation=(1,)).ravel()
     Array([1., 3., 5.], dtype=float32)
@@ -42,8 +46,8 @@ def conv(
     axes = conv_axes(x.shape, kernel.shape, stride, padding, dilation, input_dilation)
     pool = max_pool and sliding(tuple(axis.count for axis in axes), *max_pool)
     if pool and max(input_dilation) == 1 and has_cpu_form(pool):
-        return _conv(x, kernel, axes, groups, input_dilation, pool)
-    y = _conv(x, kernel, axes, groups, input_dilation, None)
+        return _conv(x, kernel, axes, groups, input_dilation, pool, winograd)
+    y = _conv(x, kernel, axes, groups, input_dilation, None, winograd)
     return pooling.max_pool(y, *max_pool) if max_pool else y
 
 
@@ -56,8 +60,10 @@ def conv_axes(
     return sliding(space, kernel_shape[:-2], stride, padding, dilation)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _conv(x: Array, kernel: Array, axes: Axes, groups: int, input_dilation: Sizes, pool: Axes | None) -> Array:
+@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+def _conv(
+    x: Array, kernel: Array, axes: Axes, groups: int, input_dilation: Sizes, pool: Axes | None, winograd: bool
+) -> Array:
     def native(x: Array, kernel: Array) -> Array:
         names = "DHW"[-len(axes) :]
         stride, pairs, dilation = zip(*((a.stride, (a.before, a.after), a.dilation) for a in axes), strict=True)
@@ -69,32 +75,34 @@ def _conv(x: Array, kernel: Array, axes: Axes, groups: int, input_dilation: Size
         return native(x, kernel)
     (inputs, outputs), images = kernel.shape[-2:], x.shape[0]
     if max(input_dilation) == 1:
-        passes = _passes(_form(axes, groups, inputs, outputs, images), pool)
+        form = _form(axes, groups, inputs, outputs, images, winograd)
+        passes = _passes(form, pool)
     else:
         mirrored = tuple(axis.mirrored(step) for axis, step in zip(axes, input_dilation, strict=True))
-        form = _form(mirrored, groups, outputs // groups, inputs * groups, images)
+        form = _form(mirrored, groups, outputs // groups, inputs * groups, images, winograd)
         passes = _transposed_passes(form, tuple(axis.stride for axis in axes), groups)
-    return with_form(native, *passes, x, kernel)
+    too_large = isinstance(form.rows, int) and form.rows * form.width > MOST_EXPANDED
+    return native(x, kernel) if too_large else with_form(native, *passes, x, kernel)
 
 
-def _form(axes: Axes, groups: int, inputs: int, outputs: int, images: int) -> Form:
+def _form(axes: Axes, groups: int, inputs: int, outputs: int, images: int, winograd: bool) -> Form:
     if inputs == 1 and outputs == groups > 1 and has_cpu_form(axes):
-        return Depthwise(axes, groups)
+        return Depthwise(axes, groups, inputs, outputs)
     taps = axes[0].taps
     square = len(axes) == 2 and all((axis.stride, axis.dilation, axis.taps) == (1, 1, taps) for axis in axes)
-    if square and taps in (3, 5) and groups == 1 and min(inputs, outputs) >= 16:
+    if winograd and square and taps in (3, 5) and groups == 1 and min(inputs, outputs) >= 16:
         form = Winograd(axes, 7 - taps, inputs, outputs)
         # With few tiles, transforming the kernel costs more than the products save.
         many_tiles = not isinstance(images, int) or images * form.rows >= 64
         if many_tiles and min(axis.count for axis in axes) > 2:
             return form
-    return Patches(axes, groups)
+    return Patches(axes, groups, inputs, outputs)
 
 
-def _in_runs(form: Form, function: Callable, kernel: Array, weights: Array, xs: Any, pool: Axes | None) -> tuple:
+def _in_runs(form: Form, function: Callable, weights: Array, xs: Any, pool: Axes | None) -> tuple:
     """Apply `function` to the batch: in runs if what it expands the batch to is large, else at once."""
     images = jax.tree.leaves(xs)[0].shape[0]
-    image_bytes = form.rows * form.width(kernel) * weights.dtype.itemsize
+    image_bytes = form.rows * form.width * weights.dtype.itemsize
     # Runs take longer to compile. Single large products gain nothing from them, but to bound their memory.
     enough = 2 * SHARED_CACHE if type(form) is Patches and form.groups == 1 and not pool else SHARED_CACHE // 8
     # Every run reads all the weights, so its products should have more rows than they have.
@@ -112,7 +120,7 @@ def _apply(form: Form, x: Array, kernel: Array, pool: Axes | None = None) -> tup
         y, winners = largest(y, pool, keep) if pool else (y, None)
         return (y.astype(x.dtype), winners), None
 
-    return _in_runs(form, apply, kernel, form.weights(widened(kernel)), x, pool)[0]
+    return _in_runs(form, apply, form.weights(widened(kernel)), x, pool)[0]
 
 
 def _gradients(
@@ -129,7 +137,7 @@ def _gradients(
         return form.gradients(transposed, x, spread(dy, pool, keep, run[2]) if pool else dy, keep, of_input=wanted[0])
 
     transposed = form.weights(widened(kernel)).mT
-    dx, dweights = _in_runs(form, gradients, kernel, transposed, (x if wanted[1] else None, dy, winners), pool)
+    dx, dweights = _in_runs(form, gradients, transposed, (x if wanted[1] else None, dy, winners), pool)
     dkernel = form.kernel_gradient(dweights, kernel.shape) if wanted[1] else None
     return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))
 

@@ -14,13 +14,10 @@ from jaxnet.ops.windows import Axes, Sizes, excerpt, fold, padded, taps, unfold
 class Patches:
     """Each window of the input becomes a row, and each group of channels one product."""
 
-    def __init__(self, axes: Axes, groups: int) -> None:
+    def __init__(self, axes: Axes, groups: int, inputs: int, outputs: int) -> None:
         self.axes, self.groups = axes, groups
         self.counts, self.window = tuple(axis.count for axis in axes), tuple(axis.taps for axis in axes)
-        self.rows = math.prod(self.counts)
-
-    def width(self, kernel: Array) -> int:
-        return max(self.groups * math.prod(kernel.shape[:-1]), kernel.shape[-1])
+        self.rows, self.width = math.prod(self.counts), max(groups * math.prod(self.window) * inputs, outputs)
 
     def weights(self, kernel: Array) -> Array:
         return self._by_group(kernel).reshape(self.groups, -1, kernel.shape[-1] // self.groups)
@@ -74,7 +71,7 @@ class Depthwise(Patches):
         dy, weights = keep(dy), keep(transposed.T)
         spread, dx = jnp.expand_dims(dy, range(-len(self.axes) - 1, -1)), None
         if of_input and all(axis.stride == 1 for axis in self.axes):
-            mirror = Depthwise(tuple(axis.mirrored(1) for axis in self.axes), self.groups)
+            mirror = Depthwise(tuple(axis.mirrored(1) for axis in self.axes), self.groups, 1, self.groups)
             dx = mirror.apply(weights[::-1], dy, keep)
         elif of_input:
             dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, keep)

@@ -106,9 +106,7 @@ class Winograd:
         self.outputs = _Tiling(tuple(adjacent), of_output, outputs)
         self.of_kernel = np.kron(*of_kernel).reshape(-1, *(axis.taps for axis in axes))
         self.rows = math.prod(axis.count for axis in self.outputs.axes)
-
-    def width(self, kernel: Array) -> int:
-        return len(self.of_kernel) * max(kernel.shape[-2:])
+        self.width = len(self.of_kernel) * max(inputs, outputs)
 
     def weights(self, kernel: Array) -> Array:
         return jnp.tensordot(self.of_kernel.astype(kernel.dtype), _whole_vectors(kernel, 2, 3))

@@ -8,6 +8,7 @@ import ctypes
 import os
 import platform
 from functools import cache
+from typing import Any
 
 import jax
 
@@ -15,7 +16,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 _HEAP = 64 << 20  # glibc unmaps a thread's empty heaps unless the padding is as large as one
 
 
-def options_to_reuse_memory() -> dict[str, int]:
+def options_to_reuse_memory() -> dict[str, Any]:
     """Return compiler options that cut the temporaries into pieces which the allocator keeps."""
     return {"xla_multiheap_size_constraint_per_heap": 30 << 20} if jax.default_backend() == "cpu" and _glibc() else {}
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.ops.substitution import substituted
 from jaxnet.training.averages import by_name
 from jaxnet.training.batches import bytes_in, signature
 from jaxnet.training.compiling import Trace, compile_once, trace
@@ -109,9 +110,10 @@ class BlockRunner:
             )
         with jax.sharding.use_abstract_mesh(self._placement.abstract_mesh):
             traced = trace(self._step, state, block.batch)
+            fast = replace(traced, closed=substituted(traced.closed)) if slow_in_a_loop(traced.closed) else traced
         _check_outputs(state, traced.outputs)
         logged = jax.tree.leaves(traced.outputs[1])
-        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(traced.closed)
+        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(fast.closed)
         jaxpr, size = traced.closed.jaxpr, len(jax.tree.leaves(state))
         changes = [old is not new for old, new in zip(jaxpr.invars[:size], jaxpr.outvars[:size], strict=True)]
         program = _Program(traced, self._placement.put(list(traced.closed.consts)), changes, looped)
@@ -121,7 +123,7 @@ class BlockRunner:
         def one_step(changing: Leaves, inputs: _Inputs, index: jax.Array) -> tuple[Leaves, Leaves]:
             stored, stack = jax.tree.unflatten(jax.tree.structure((block.stored, block.stack)), inputs.data)
             batch = self._placement.split(block.batch_at(index, stored, stack))
-            state, metrics = traced(inputs.constants, program.merged(changing, inputs.fixed), batch)
+            state, metrics = fast(inputs.constants, program.merged(changing, inputs.fixed), batch)
             changing = list(compress(jax.tree.leaves(state), changes))
             if len(self._placement.devices) > 1:
                 changing = jax.lax.with_sharding_constraint(changing, shardings)

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 from jaxnet import ops
-from jaxnet.ops import convolution, lanes, loops
+from jaxnet.ops import convolution, lanes, loops, products
 
 
 def native(x, kernel, stride, padding, dilation, groups=1, input_dilation=None):
@@ -49,11 +49,14 @@ def test_random_geometry(agree, seed):
         ((5, 11, 12, 16), (5, 5, 16, 18), {"padding": "VALID"}),
         ((2, 7, 6, 5), (3, 2, 1, 5), {"groups": 5, "dilation": (2, 1)}),
         ((2, 7, 6, 5), (3, 3, 1, 5), {"groups": 5, "stride": (2, 3)}),
+        ((2, 19, 6, 5), (3, 3, 1, 5), {"groups": 5}),
+        ((4, 16, 16, 2), (3, 3, 2, 4), {}),
         ((2, 1, 1, 3), (3, 3, 3, 2), {"padding": "VALID"}),
     ],
-    ids=["winograd", "winograd, uneven", "winograd 5x5", "depthwise", "depthwise, strided", "no output"],
+    ids=["winograd", "uneven", "5x5", "depthwise", "depthwise, strided", "uneven bands", "in halves", "no output"],
 )
-def test_special_forms(agree, shape, kernel, settings):
+def test_special_forms(agree, monkeypatch, shape, kernel, settings):
+    monkeypatch.setattr(products, "cores", lambda: 2)
     check(agree, shape, kernel, **settings)
 
 
@@ -72,6 +75,13 @@ def test_in_runs_with_a_pool(agree, monkeypatch, cores, images, inputs):
     shapes = (images, 9, 10, inputs), (3, 3, inputs, 17)
     assert "while" in jax.jit(found).lower(*map(np.zeros, shapes)).as_text()
     agree(found, expected, *shapes, scale=0.3)
+
+
+def test_a_large_volume_is_not_cut_into_windows():
+    shapes = (1, 128, 128, 128, 32), (3, 3, 3, 32, 32)
+    convolve = jax.jit(partial(ops.conv, stride=(1, 1, 1), padding="SAME", dilation=(1, 1, 1)))
+    memory = convolve.lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * memory.output_size_in_bytes  # its windows would take 27 times
 
 
 def test_bfloat16(agree):

@@ -1,3 +1,5 @@
+import os
+import platform
 import subprocess
 import sys
 
@@ -38,3 +40,37 @@ print(sizes[-1] - sizes[1])
 def test_memory_stays_flat_over_100_000_steps_and_200_calls(over):
     result = subprocess.run([sys.executable, "-c", PROGRAM, over], capture_output=True, text=True, check=True)
     assert float(result.stdout) < 15
+
+
+LARGE_STEPS = """
+import resource, sys
+import jax.numpy as jnp, numpy as np, optax
+import jaxnet as jn
+
+def loss(kernels, x):
+    for kernel in kernels:
+        x = jnp.tanh(x @ kernel)  # each layer keeps 16 MB for the gradient
+    return x.mean()
+
+def count_faults(*_):
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+
+kernels, x, faults, sgd = [jnp.eye(8)] * 8, jnp.ones((1 << 19, 8)), [], optax.sgd(0.1)
+if sys.argv[1] == "fit":
+    jn.fit(loss, kernels, sgd, [x], epochs=12, progress=False, callbacks=[count_faults])
+else:
+    step, state = jn.make_step(loss, sgd), jn.TrainState.create(kernels, sgd)
+    for _ in range(12):
+        count_faults(float(step(state, x)[1]["loss"]))
+print(np.median(np.diff(faults)) * resource.getpagesize() / 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is set up")
+@pytest.mark.parametrize("call", ["fit", "make_step"])
+def test_large_temporaries_take_no_fresh_pages_at_each_call(call):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    command = [sys.executable, "-c", LARGE_STEPS, call]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    assert float(result.stdout) < 20
