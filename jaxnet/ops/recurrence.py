@@ -53,16 +53,16 @@ def _forward(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[tuple[Arr
 
 def _backward(saved: tuple, cotangents: tuple[Array, State], _: tuple) -> tuple[Array, Array, Array, Array]:
     (kernel, h, c, outputs, cells, gates), (doutputs, dlast) = saved, cotangents
-    is_i, is_f, is_g, is_o = np.eye(4, dtype=kernel.dtype)[..., None]
 
     def step(transposed: Array, dstate: State, now: tuple, keep: Keep) -> tuple[State, Array]:
-        doutput, before, cell, gates = now
-        gates = gates.reshape(gates.shape[0], 4, -1)
-        i, f, g, o = jnp.split(gates, 4, axis=1)
-        dh, squashed = (dstate[0] + doutput)[:, None], keep(jnp.tanh(cell))[:, None]
-        dc = keep(dstate[1][:, None] + dh * o * (1 - squashed * squashed))
-        dgates = dc * (is_i * g + is_f * before[:, None] + is_g * i) + is_o * dh * squashed
-        ddrive = keep(dgates * (1 - gates) * (gates + is_g)).reshape(gates.shape[0], -1)
+        # With the gates on an axis of their own, XLA computes and joins all four in one loop.
+        (dh, dc), (doutput, before, cell) = jax.tree.map(lambda x: x[:, None], (dstate, now[:3]))
+        i, f, g, o = jnp.split(keep(now[3]).reshape(dh.shape[0], 4, -1), 4, axis=1)
+        dh, squashed = dh + doutput, keep(jnp.tanh(cell))
+        dc = keep(dc + dh * o * (1 - squashed * squashed))
+        di, df = dc * g * i * (1 - i), dc * before * f * (1 - f)
+        ddrive = keep(jnp.concatenate([di, df, dc * i * (1 - g * g), dh * squashed * o * (1 - o)], 1))
+        ddrive = ddrive.reshape(dh.shape[0], -1)
         return (ddrive @ transposed, stored((dc * f)[:, 0])), ddrive
 
     def earlier(first: Array, later: Array) -> Array:
