@@ -22,11 +22,12 @@ from jaxnet.ops.memory import Keep, stored
 
 
 class Lane(NamedTuple):
-    """The loop `state = body(step, state, keep)` from `start()`.
+    """The loop `state = body(step, state, keep)` from `start()`, for `steps` steps.
 
     `body` must pass through `keep` every array that it computes, but for the leaves of its state.
     """
 
+    steps: int
     start: Callable[[], Any]
     body: Callable[[Array, Any, Keep], Any]
 
@@ -36,8 +37,8 @@ def cores() -> int:
     return usable_cores() if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
 
 
-def side_by_side(steps: int, first: Lane, second: Lane) -> list[Any]:
-    """Run both lanes for `steps` steps, and return their last states."""
+def side_by_side(first: Lane, second: Lane) -> list[Any]:
+    """Run both lanes, and return their last states."""
     one = lax.optimization_barrier(np.int32(1))  # which XLA cannot see through
 
     def after(tree: Any) -> Array:
@@ -59,11 +60,11 @@ def side_by_side(steps: int, first: Lane, second: Lane) -> list[Any]:
 
             state = lane.body(step, state, keep)
             step += 1 + after((state, kept))  # any earlier, and XLA would copy the old count into shared memory
-            return step < steps, step, state, kept
+            return step < lane.steps, step, state, kept
 
         state = lane.start()
         kept = jax.tree.map(jnp.zeros_like, advance.eval_shape(zero, state)[-1])
-        first = zero < steps, zero, *jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), (state, kept))
+        first = zero < lane.steps, zero, *jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), (state, kept))
         return lax.while_loop(lambda loop: loop[0], lambda loop: advance(*loop[1:3]), first)
 
     @jax.jit

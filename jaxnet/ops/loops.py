@@ -46,10 +46,10 @@ def scan_rows(step: Callable, shared: Any, carry: Any, xs: Any, *, reverse: bool
             carry, y = step(shared, state[0], jax.tree.map(lambda x: x[0], _read(xs, time, 1)), keep)
             return carry, _write(state[1], jax.tree.map(lambda y: y[None], y), time)
 
-        return Lane(start, body)
+        return Lane(steps, start, body)
 
     def in_lanes(shared: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        (carry, ys), (other_carry, other_ys) = side_by_side(steps, *(lane(shared, carry, xs, part) for part in parts))
+        (carry, ys), (other_carry, other_ys) = side_by_side(*(lane(shared, carry, xs, part) for part in parts))
         return _joined(carry, other_carry, 0), _joined(ys, other_ys, 1)
 
     parts = row_parts(steps, rows)
@@ -65,8 +65,8 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
     """
     rows, count = jax.tree.leaves(xs)[0].shape[0], 2 if lanes.cores() == 2 else 1
     most = min(max(least_rows, (OWN_CACHE if count == 2 else SHARED_CACHE) // row_bytes), -(-rows // count))
-    length = min(range(most, most // 2, -1), key=lambda length: -rows % (length * count))  # the least padding
-    runs = count * -(-rows // (length * count))
+    length = min(range(most, most // 2, -1), key=lambda length: -rows % (length * count))  # the least idling
+    runs = -(-rows // length)
     xs = jax.tree.map(lambda x: excerpt(x, {0: (0, runs * length)}), xs)
     y_shapes, sum_shapes = jax.eval_shape(lambda: function(shared, _read(xs, 0, length), stored))
 
@@ -79,15 +79,16 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
             ys, sums = function(shared, _read(xs, (first + step) * length, length), keep)
             return _write(state[0], ys, step * length), jax.tree.map(jnp.add, state[1], sums)
 
-        return Lane(start, body)
+        return Lane(steps, start, body)
 
     def plain(shared: Any, xs: Any) -> tuple[Any, Any]:
-        start, body = lane(shared, xs, 0, runs)
+        _, start, body = lane(shared, xs, 0, runs)
         return lax.fori_loop(0, runs, lambda step, state: body(step, state, stored), start())
 
     def in_lanes(shared: Any, xs: Any) -> tuple[Any, Any]:
-        half = runs // 2
-        (ys, sums), (other_ys, other_sums) = side_by_side(half, lane(shared, xs, 0, half), lane(shared, xs, half, half))
+        half = -(-runs // 2)
+        halves = lane(shared, xs, 0, half), lane(shared, xs, half, runs - half)
+        (ys, sums), (other_ys, other_sums) = side_by_side(*halves)
         return _joined(ys, other_ys, 0), jax.tree.map(jnp.add, sums, other_sums)
 
     ys, sums = (unless_mapped(in_lanes, plain) if count == 2 else plain)(shared, xs)
