@@ -19,7 +19,7 @@ from jaxnet.ops.winograd import Winograd
 
 Form = Patches | Winograd
 
-MOST_EXPANDED = 1 << 28  # values that a form may make of one image; XLA's own kernel is slower but makes none
+MOST_EXPANDED = 1 << 28  # values that a form may hold at once; XLA's own kernel is slower but makes none
 
 
 def conv(
@@ -81,8 +81,14 @@ def _conv(
         mirrored = tuple(axis.mirrored(step) for axis, step in zip(axes, input_dilation, strict=True))
         form = _form(mirrored, groups, outputs // groups, inputs * groups, images, winograd)
         passes = _transposed_passes(form, tuple(axis.stride for axis in axes), groups)
-    too_large = isinstance(form.rows, int) and form.rows * form.width > MOST_EXPANDED
+    expanded = held_at_once(images) * form.rows * form.width
+    too_large = isinstance(expanded, int) and expanded > MOST_EXPANDED
     return native(x, kernel) if too_large else with_form(native, *passes, x, kernel)
+
+
+def held_at_once(images: int) -> int:
+    """Return the fewest images of a batch that a form can expand at a time."""
+    return 1 if isinstance(images, int) and jax.device_count() == 1 else images  # runs would cut across devices' shares
 
 
 def _form(axes: Axes, groups: int, inputs: int, outputs: int, images: int, winograd: bool) -> Form:
@@ -107,8 +113,7 @@ def _in_runs(form: Form, function: Callable, weights: Array, xs: Any, pool: Axes
     enough = 2 * SHARED_CACHE if type(form) is Patches and form.groups == 1 and not pool else SHARED_CACHE // 8
     # Every run reads all the weights, so its products should have more rows than they have.
     least = -(-2 * weights.shape[-1] // form.rows) if weights.ndim == 3 else 1
-    divisible = isinstance(images, int) and jax.device_count() == 1  # runs would cut across the devices' shares
-    if divisible and images > 1 and images * image_bytes > enough:
+    if held_at_once(images) != images and images * image_bytes > enough:
         ys, sums = map_runs(function, stored(weights), xs, image_bytes, least)
         return jax.tree.map(stored, ys) if pool else ys, sums  # a large result is read from its halves instead
     return function(weights, xs, stored)

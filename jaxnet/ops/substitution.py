@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxnet.ops.convolution import conv
+from jaxnet.ops.convolution import conv, held_at_once
 from jaxnet.ops.pooling import max_pool
 from jaxnet.ops.windows import Pairs, Sizes
 
-MOST_TAPS = 128  # past it, cutting out the windows takes more memory than it is worth
+MOST_TAPS, MOST_EXPANDED = 128, 1 << 24  # past these, cutting out the windows takes more memory than it is worth
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "scan", "while", "cond"}
 
 
@@ -39,11 +39,12 @@ def _substitute(equation: core.JaxprEqn) -> core.JaxprEqn:
     if name not in _CHOOSERS:
         return equation
     arrays: list[Any] = [var.aval for var in (*equation.invars, *equation.outvars)]
-    if any(array.dtype != np.float32 or 0 in array.shape for array in arrays):
+    if any(array.dtype != np.float32 or 0 in array.shape or array.sharding.mesh.explicit_axes for array in arrays):
         return equation
     if (form := _CHOOSERS[name](*(array.shape for array in arrays), **params)) is None:
         return equation
-    (call,) = jax.make_jaxpr(form)(*arrays[:-1]).eqns
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # whatever the user holds to
+        (call,) = jax.make_jaxpr(form)(*arrays[:-1]).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
@@ -54,7 +55,10 @@ def _for_convolution(lhs: Sizes, rhs: Sizes, out: Sizes, **params: Any) -> Calla
     taps, places = (math.prod(shape[i] for i in spec[2:]) for shape, spec in [(rhs, numbers[1]), (out, numbers[2])])
     # The gradient of a kernel is written as a convolution with a window as large as an image.
     of_kernel = batch_groups > 1 or (feature_groups == 1 and taps > places)
-    if not 3 <= len(lhs) <= 5 or (places if of_kernel else taps) > MOST_TAPS:
+    images, channels = (lhs[i] for i in numbers[0][:2])
+    if of_kernel:
+        images, channels, taps, places = channels, images, places, taps
+    if not 3 <= len(lhs) <= 5 or taps > MOST_TAPS or held_at_once(images) * places * taps * channels > MOST_EXPANDED:
         return None
     geometry = {name: tuple(params[name]) for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
     form = _kernel_gradient if of_kernel else _convolution

@@ -129,12 +129,18 @@ def spread(y: Array, axes: Axes, keep: Keep, winners: Array | None = None) -> Ar
         places = np.expand_dims(places, (*range(0, 2 * len(axes) + 1, 2),))
         values = excerpt(jnp.expand_dims(y, new_axes), shifts)
         if winners is None:
-            return values * (places >= 0)
+            return _masked(values, places >= 0)
         # Arithmetic, because a comparison here becomes a branch for every element.
         distance = excerpt(jnp.expand_dims(winners, new_axes), shifts).astype(np.float32) - places
-        return values * jnp.maximum(1 - abs(distance), 0).astype(y.dtype)
+        return _masked(values, jnp.maximum(1 - abs(distance), 0))
 
     return _add_overlaps(term, axes, keep)
+
+
+def _masked(values: Array, mask: Array | np.ndarray) -> Array:
+    """Zero `values` where `mask` is 0 rather than 1. As integers, because infinity times zero would be NaN."""
+    bits = lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
+    return lax.bitcast_convert_type(bits * mask.astype(bits.dtype), values.dtype)
 
 
 def _add_overlaps(term: Callable[[dict[int, tuple[int, int]], Sizes], Array], axes: Axes, keep: Keep) -> Array:

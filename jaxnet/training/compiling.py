@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
+from typing import Any
 
 import jax
 from jax.extend import core
 
-from jaxnet.training.allocator import options_to_reuse_memory, release_free_memory
+from jaxnet.training.allocator import release_free_memory
 from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
@@ -36,7 +37,7 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
 
 
 def compile_once(
-    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...]
+    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...], options: dict[str, Any]
 ) -> Future[jax.stages.Compiled]:
     """Start compiling on a thread, which leaves Ctrl-C working, unless an equal program is at hand.
 
@@ -47,9 +48,9 @@ def compile_once(
         lowered = lower()
         text = lowered.as_text()
         if "jax.const" in text or "callback" in text:  # Equal texts may then stand for different programs.
-            return _start(lowered)
+            return _start(lowered, options)
         key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, devices
-        return _remembered(key, lambda: _start(lowered))
+        return _remembered(key, lambda: _start(lowered, options))
 
     key = outline, devices, str(jax.config.values)
     try:
@@ -69,14 +70,14 @@ def _remembered(key: Hashable, make: Callable[[], Future[jax.stages.Compiled]]) 
     return known
 
 
-def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+def _start(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Future[jax.stages.Compiled]:
     future: Future[jax.stages.Compiled] = Future()
     x64 = jax.enable_x64.value
 
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered.compile(options_to_reuse_memory())
+                compiled = lowered.compile(options)
             release_free_memory()  # The compiler's, which would otherwise add to the peak of the run.
             future.set_result(compiled)
         except Exception as error:

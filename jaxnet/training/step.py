@@ -1,17 +1,15 @@
 """One update: gradient, optimiser, new state."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from jax.extend.core import get_opaque_trace_state
 
 from jaxnet.dtypes import narrow
 from jaxnet.errors import positive_int
-from jaxnet.training.allocator import options_to_reuse_memory
+from jaxnet.training.allocator import keep_free_memory
 from jaxnet.training.averages import plain_values
 from jaxnet.training.freezing import keep_frozen, with_frozen
 from jaxnet.training.gradients import Gradients, accumulated_gradients, in_precision
@@ -33,11 +31,10 @@ class TrainStep:
             return state, plain_values(metrics)
 
         self._jitted = jax.jit(step)
-        self._outermost = cache(lambda: jax.jit(step, compiler_options=options_to_reuse_memory()))
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        jitted = self._jitted if _is_tracing() else self._outermost()  # A nested `jit` may have no compiler options.
-        return jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
+        keep_free_memory()
+        return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_jitted":
@@ -74,12 +71,6 @@ class TrainStep:
         trained = with_frozen(self.objective, frozen) if frozen else self.objective
         buffers = self.objective.first_buffers(state.buffers, batch)
         return trained, buffers, jax.random.fold_in(state.key, state.step)
-
-
-def _is_tracing() -> bool:
-    current = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return current != get_opaque_trace_state()
 
 
 def make_step(

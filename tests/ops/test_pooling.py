@@ -42,3 +42,9 @@ def test_a_tie_gives_its_gradient_to_the_first():
 def test_max_pool_keeps_nan_from_any_place():
     x = jnp.where(jnp.eye(3, dtype=bool), jnp.nan, 1.0)[..., None]
     assert jnp.isnan(ops.max_pool(x, (3,), (3,), "VALID")).all()
+
+
+@pytest.mark.parametrize(("pool", "expected"), [(ops.max_pool, [0, np.inf, 0]), (ops.avg_pool, [np.inf, np.inf, 0])])
+def test_an_infinite_gradient_stays_where_it_belongs(pool, expected):
+    _, pull = jax.vjp(lambda x: pool(x, (2,), (3,), "VALID"), np.float32([1, 2, 3]).reshape(1, 3, 1))
+    np.testing.assert_array_equal(pull(np.full((1, 1, 1), np.inf, np.float32))[0].ravel(), expected)

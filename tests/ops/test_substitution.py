@@ -72,6 +72,26 @@ def test_a_convolved_mask_keeps_its_exact_zeros():
     assert (counts[:, 0] == 48).all() and (counts[:, 1:] == 0).all()
 
 
+def test_under_strict_promotion_rules():
+    def layer(x, kernel):
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, NHWC, 3)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_all_replaced(layer, normal(2, 6, 6, 3), normal(3, 3, 1, 3))
+
+
+def test_large_images_and_explicit_axes_stay_as_they_are():
+    def is_replaced(size):
+        x, kernel = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(1, 16, size, size), (16, 16, 7, 7)])
+        closed = jax.make_jaxpr(lambda x, kernel: lax.conv(x + 1, kernel, (1, 1), "SAME"))(x, kernel)
+        return substituted(closed).eqns[-1].primitive is not lax.conv_general_dilated_p
+
+    assert is_replaced(32) and not is_replaced(512)
+    with jax.set_mesh(jax.make_mesh((1,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        assert not is_replaced(32)
+
+
 @pytest.mark.parametrize(("taps", "dtype"), [(200, "float32"), (3, "int32")])
 def test_long_kernels_and_other_dtypes_stay_as_they_are(taps, dtype):
     x, kernel = (normal(1, 1, size).astype(dtype) for size in (500, taps))

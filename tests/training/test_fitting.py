@@ -187,7 +187,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 
     compiled, start = [], compiling._start
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
-    monkeypatch.setattr(compiling, "_start", lambda lowered: compiled.append(1) or start(lowered))
+    monkeypatch.setattr(compiling, "_start", lambda *args: compiled.append(1) or start(*args))
     run()
     assert len(compiled) == 2
     with monkeypatch.context() as unlowered:
@@ -199,7 +199,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 @pytest.mark.parametrize("most_taps", [0, 9], ids=["step by step", "substituted"])
 def test_a_users_own_convolution_is_never_left_in_a_loop_and_gives_the_same_result(same, monkeypatch, most_taps):
     texts, start = [], compiling._start
-    monkeypatch.setattr(compiling, "_start", lambda lowered: texts.append(lowered.as_text()) or start(lowered))
+    monkeypatch.setattr(compiling, "_start", lambda *args: texts.append(args[0].as_text()) or start(*args))
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
     monkeypatch.setattr(substitution, "MOST_TAPS", most_taps)
 
