@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.ops.substitution import substituted
-from jaxnet.training.allocator import options_to_keep_memory
 from jaxnet.training.averages import by_name
 from jaxnet.training.batches import bytes_in, signature
 from jaxnet.training.compiling import Trace, compile_once, trace
 from jaxnet.training.feed import Block
 from jaxnet.training.placement import Placement
-from jaxnet.training.programs import largest_array, outline, outline_without_constants, slow_in_a_loop
+from jaxnet.training.programs import outline, outline_without_constants, slow_in_a_loop
 from jaxnet.tree import PyTree, named_leaves
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
@@ -150,7 +149,6 @@ class BlockRunner:
             (outline_without_constants(traced.closed), len(inputs.constants), outline(selection), layout),
             lambda: jitted.lower(changing, inputs, *bounds),
             self._placement.devices,
-            options_to_keep_memory(largest_array(fast.closed)),
         )
         return program
 

@@ -1,17 +1,17 @@
 """Tracing afresh on each call, while compiling each distinct program only once."""
 
+import ctypes
 import hashlib
+import platform
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
-from typing import Any
 
 import jax
 from jax.extend import core
 
-from jaxnet.training.allocator import release_free_memory
 from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
@@ -37,7 +37,7 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
 
 
 def compile_once(
-    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...], options: dict[str, Any]
+    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...]
 ) -> Future[jax.stages.Compiled]:
     """Start compiling on a thread, which leaves Ctrl-C working, unless an equal program is at hand.
 
@@ -48,9 +48,9 @@ def compile_once(
         lowered = lower()
         text = lowered.as_text()
         if "jax.const" in text or "callback" in text:  # Equal texts may then stand for different programs.
-            return _start(lowered, options)
+            return _start(lowered)
         key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, devices
-        return _remembered(key, lambda: _start(lowered, options))
+        return _remembered(key, lambda: _start(lowered))
 
     key = outline, devices, str(jax.config.values)
     try:
@@ -70,15 +70,16 @@ def _remembered(key: Hashable, make: Callable[[], Future[jax.stages.Compiled]]) 
     return known
 
 
-def _start(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Future[jax.stages.Compiled]:
+def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     future: Future[jax.stages.Compiled] = Future()
     x64 = jax.enable_x64.value
 
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered.compile(options)
-            release_free_memory()  # The compiler's, which would otherwise add to the peak of the run.
+                compiled = lowered.compile()
+            if platform.libc_ver()[0] == "glibc":  # It keeps what the compiler has freed, on top of what the run needs.
+                ctypes.CDLL(None).malloc_trim(0)
             future.set_result(compiled)
         except Exception as error:
             future.set_exception(error)

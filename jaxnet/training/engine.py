@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 from jax.extend import core
 
-from jaxnet.training.allocator import release_free_memory
 from jaxnet.training.averages import Totals
 from jaxnet.training.blocks import BLOCK_SECONDS, BlockRunner, Step
 from jaxnet.training.checkpoints import CheckpointFolder, Checkpoints
@@ -75,7 +74,6 @@ class Engine:
 
     def train(self, checkpoint: CheckpointSetting, progress: bool) -> tuple[PyTree, History]:
         with ExitStack() as stack:
-            stack.callback(release_free_memory)
             stack.enter_context(leaving_if_a_host_is_lost())
             if checkpoint is not None:
                 self._resume(checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint), stack)

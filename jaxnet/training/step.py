@@ -9,7 +9,6 @@ import optax
 
 from jaxnet.dtypes import narrow
 from jaxnet.errors import positive_int
-from jaxnet.training.allocator import keep_free_memory
 from jaxnet.training.averages import plain_values
 from jaxnet.training.freezing import keep_frozen, with_frozen
 from jaxnet.training.gradients import Gradients, accumulated_gradients, in_precision
@@ -33,7 +32,6 @@ class TrainStep:
         self._jitted = jax.jit(step)
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        keep_free_memory()
         return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
 
     def __getattr__(self, name: str) -> Any:

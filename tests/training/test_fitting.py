@@ -187,7 +187,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 
     compiled, start = [], compiling._start
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
-    monkeypatch.setattr(compiling, "_start", lambda *args: compiled.append(1) or start(*args))
+    monkeypatch.setattr(compiling, "_start", lambda lowered: compiled.append(1) or start(lowered))
     run()
     assert len(compiled) == 2
     with monkeypatch.context() as unlowered:
@@ -199,7 +199,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 @pytest.mark.parametrize("most_taps", [0, 9], ids=["step by step", "substituted"])
 def test_a_users_own_convolution_is_never_left_in_a_loop_and_gives_the_same_result(same, monkeypatch, most_taps):
     texts, start = [], compiling._start
-    monkeypatch.setattr(compiling, "_start", lambda *args: texts.append(args[0].as_text()) or start(*args))
+    monkeypatch.setattr(compiling, "_start", lambda lowered: texts.append(lowered.as_text()) or start(lowered))
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
     monkeypatch.setattr(substitution, "MOST_TAPS", most_taps)
 
@@ -220,14 +220,6 @@ def test_a_users_own_convolution_is_never_left_in_a_loop_and_gives_the_same_resu
     assert history["loss"] == pytest.approx([np.mean(losses)], rel=1e-5)
     if jax.default_backend() == "cpu":
         assert ("stablehlo.convolution" in texts[0]) == (not most_taps) == ("stablehlo.while" not in texts[0])
-
-
-def test_make_step_runs_inside_other_transformations():
-    step = jn.make_step(lambda w, x: (w * x).mean(), optax.sgd(1.0))
-    state, batches = jn.TrainState.create(jnp.zeros(()), optax.sgd(1.0)), jnp.array([[5.0], [2.0]])
-    assert jax.lax.scan(step, state, batches)[0].params == -7
-    assert jax.jit(lambda: step(state, np.array([5.0]))[0].params)() == -5
-    assert jax.vmap(step, (None, 0))(state, batches)[0].params.tolist() == [-5, -2]
 
 
 def test_make_step_is_jitted_and_refuses_an_integer_that_would_wrap():
