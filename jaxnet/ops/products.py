@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxnet.ops import lanes
 from jaxnet.ops.forms import with_form
-from jaxnet.ops.lanes import cores
 from jaxnet.ops.memory import Keep, stored
 
 
@@ -21,7 +21,8 @@ def weight_gradient(x: Array, dy: Array, keep: Keep) -> Array:
     if keep is stored and isinstance(rows, int):
         if rows < wide and narrow >= 32:  # transposing the result would cost more than it saves
             return product("...pi,...po->...io", x, dy)
-        if rows > 20 * wide and rows % 2 == 0 and cores() > 1:  # XLA shares a stack among threads, but not a long sum
+        # XLA shares a stack among threads, but not a long sum.
+        if rows > 20 * wide and rows % 2 == 0 and lanes.cores() > 1:
             halves = product("...pi,...po->...io", *(a.reshape(*stack, 2, rows // 2, -1) for a in (x, dy)))
             return halves[..., 0, :, :] + halves[..., 1, :, :]
     # XLA's fast kernel takes no transposed left side, so the narrower one is transposed first.

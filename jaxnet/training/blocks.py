@@ -109,11 +109,13 @@ class BlockRunner:
                 "This runs compiled. To debug under disable_jit, call the step from jn.make_step yourself."
             )
         with jax.sharding.use_abstract_mesh(self._placement.abstract_mesh):
-            traced = trace(self._step, state, block.batch)
-            fast = replace(traced, closed=substituted(traced.closed)) if slow_in_a_loop(traced.closed) else traced
+            fast = traced = trace(self._step, state, block.batch)
+            if slow := slow_in_a_loop(traced.closed):
+                fast = replace(traced, closed=substituted(traced.closed))
+                slow = slow_in_a_loop(fast.closed)
         _check_outputs(state, traced.outputs)
         logged = jax.tree.leaves(traced.outputs[1])
-        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow_in_a_loop(fast.closed)
+        looped = block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES and not slow
         jaxpr, size = traced.closed.jaxpr, len(jax.tree.leaves(state))
         changes = [old is not new for old, new in zip(jaxpr.invars[:size], jaxpr.outvars[:size], strict=True)]
         program = _Program(traced, self._placement.put(list(traced.closed.consts)), changes, looped)

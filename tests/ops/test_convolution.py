@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 from jaxnet import ops
-from jaxnet.ops import convolution, lanes, loops, products
+from jaxnet.ops import convolution, lanes, loops
 
 
 def native(x, kernel, stride, padding, dilation, groups=1, input_dilation=None):
@@ -56,7 +56,7 @@ def test_random_geometry(agree, seed):
     ids=["winograd", "uneven", "5x5", "depthwise", "depthwise, strided", "uneven bands", "in halves", "no output"],
 )
 def test_special_forms(agree, monkeypatch, shape, kernel, settings):
-    monkeypatch.setattr(products, "cores", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
     check(agree, shape, kernel, **settings)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxnet import ops
-from jaxnet.ops import products
+from jaxnet.ops import lanes
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 5, 3), (0, 3)])
@@ -13,7 +13,7 @@ def test_dense(agree, shape):
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(8, 40, 33), (50, 40, 3), (50, 3, 40), (200, 5, 4)])
 def test_dense_in_each_form_of_its_weight_gradient(agree, monkeypatch, rows, inputs, outputs):
-    monkeypatch.setattr(products, "cores", lambda: 2)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
     agree(ops.dense, jnp.matmul, (rows, inputs), (inputs, outputs), scale=0.3)
 
 
