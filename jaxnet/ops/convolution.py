@@ -109,19 +109,20 @@ def _in_runs(form: Form, function: Callable, weights: Array, xs: Any, pool: Axes
     """Apply `function` to the batch: in runs if what it expands the batch to is large, else at once."""
     images = jax.tree.leaves(xs)[0].shape[0]
     image_bytes = form.rows * form.width * weights.dtype.itemsize
-    # Runs take longer to compile. Single large products gain nothing from them, but to bound their memory.
-    enough = 2 * SHARED_CACHE if type(form) is Patches and form.groups == 1 and not pool else SHARED_CACHE // 8
+    # Runs take longer to compile. A product over narrow windows gains nothing from them, but to bound its memory.
+    one_product = type(form) is Patches and form.groups == 1 and not pool and form.width < 2 * weights.shape[-1]
+    enough = 2 * SHARED_CACHE if one_product else SHARED_CACHE // 8
     # Every run reads all the weights, so its products should have more rows than they have.
-    least = -(-2 * weights.shape[-1] // form.rows) if weights.ndim == 3 else 1
-    if held_at_once(images) != images and images * image_bytes > enough:
-        ys, sums = map_runs(function, stored(weights), xs, image_bytes, least)
+    least = -(-min(weights.shape[1:]) // form.rows) if weights.ndim == 3 else 1
+    if held_at_once(images) != images and images * image_bytes > enough and images >= 2 * least:
+        ys, sums = map_runs(partial(function, last=lambda x: x), stored(weights), xs, image_bytes, least)
         return jax.tree.map(stored, ys) if pool else ys, sums  # a large result is read from its halves instead
-    return function(weights, xs, stored)
+    return function(weights, xs, stored, stored)
 
 
 def _apply(form: Form, x: Array, kernel: Array, pool: Axes | None = None) -> tuple[Array, Array | None]:
-    def apply(weights: Array, x: Array, keep: Keep) -> tuple:
-        y = form.apply(weights, widened(x), keep)
+    def apply(weights: Array, x: Array, keep: Keep, last: Keep) -> tuple:
+        y = form.apply(weights, widened(x), keep, keep if pool else last)
         y, winners = largest(y, pool, keep) if pool else (y, None)
         return (y.astype(x.dtype), winners), None
 
@@ -137,12 +138,14 @@ def _gradients(
     pool: Axes | None = None,
     winners: Array | None = None,
 ) -> tuple:
-    def gradients(transposed: Array, run: tuple, keep: Keep) -> tuple:
+    def gradients(weights: Array, run: tuple, keep: Keep, last: Keep) -> tuple:
         x, dy = jax.tree.map(widened, run[:2])
-        return form.gradients(transposed, x, spread(dy, pool, keep, run[2]) if pool else dy, keep, of_input=wanted[0])
+        return form.gradients(
+            weights, x, spread(dy, pool, keep, run[2]) if pool else dy, keep, last, of_input=wanted[0]
+        )
 
-    transposed = form.weights(widened(kernel)).mT
-    dx, dweights = _in_runs(form, gradients, transposed, (x if wanted[1] else None, dy, winners), pool)
+    weights = form.weights(widened(kernel))
+    dx, dweights = _in_runs(form, gradients, weights, (x if wanted[1] else None, dy, winners), pool)
     dkernel = form.kernel_gradient(dweights, kernel.shape) if wanted[1] else None
     return jax.tree.map(lambda gradient: gradient.astype(dy.dtype), (dx, dkernel))
 

@@ -13,7 +13,7 @@ from jaxnet.ops.lanes import Lane, side_by_side, unless_mapped
 from jaxnet.ops.memory import Keep, stored
 from jaxnet.ops.windows import excerpt
 
-OWN_CACHE, SHARED_CACHE = 256 << 10, 16 << 20  # the bytes that one array may take of each
+OWN_CACHE, SHARED_CACHE = 320 << 10, 16 << 20  # the bytes that one array may take of each
 
 
 def row_parts(steps: int, rows: int) -> list[slice]:

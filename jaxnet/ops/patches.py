@@ -6,8 +6,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnet.ops.memory import Keep
-from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.memory import Keep, stored
+from jaxnet.ops.products import input_gradient, weight_gradient
 from jaxnet.ops.windows import Axes, Sizes, excerpt, fold, padded, taps, unfold
 
 
@@ -25,15 +25,19 @@ class Patches:
     def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
         return self._merged(dweights, *shape[:-1])
 
-    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
-        return self._merged(keep(self._patches(x, keep) @ weights), x.shape[0], *self.counts)
+    def apply(self, weights: Array, x: Array, keep: Keep, last: Keep) -> Array:
+        patches, terms = self._patches(x, keep), weights.shape[1]
+        if terms % 4 and keep is not stored:  # a sum of whole fours saves more than a copy within the cache costs
+            fours = 0, terms + -terms % 4
+            patches, weights = keep(excerpt(patches, {2: fours})), keep(excerpt(weights, {1: fours}))
+        return self._merged(keep(patches @ weights), x.shape[0], *self.counts)
 
-    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+    def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, last: Keep, of_input: bool) -> tuple:
         images, dx = dy.shape[0], None
-        dy = keep(self._by_group(dy)).reshape(self.groups, -1, transposed.shape[1])
+        dy = keep(self._by_group(dy)).reshape(self.groups, -1, weights.shape[-1])
         if of_input:
-            dpatches = keep(dy @ transposed)
-            dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, keep)
+            dpatches = keep(input_gradient(dy, weights))
+            dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, last)
         if x is None:
             return dx, None
         return dx, weight_gradient(self._patches(x, keep), dy, keep)
@@ -63,18 +67,18 @@ class Depthwise(Patches):
     def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
         return dweights.reshape(shape)
 
-    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
+    def apply(self, weights: Array, x: Array, keep: Keep, last: Keep) -> Array:
         first, *others = (tap * weights[i] for i, tap in enumerate(taps(keep(padded(x, self.axes)), self.axes)))
-        return keep(sum(others, first))
+        return last(sum(others, first))
 
-    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
-        dy, weights = keep(dy), keep(transposed.T)
+    def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, last: Keep, of_input: bool) -> tuple:
+        dy = keep(dy)
         spread, dx = jnp.expand_dims(dy, range(-len(self.axes) - 1, -1)), None
         if of_input and all(axis.stride == 1 for axis in self.axes):
             mirror = Depthwise(tuple(axis.mirrored(1) for axis in self.axes), self.groups, 1, self.groups)
-            dx = mirror.apply(weights[::-1], dy, keep)
+            dx = mirror.apply(weights[::-1], dy, keep, last)
         elif of_input:
-            dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, keep)
+            dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, last)
         if x is None:
             return dx, None
         terms = keep(self._in_bands(keep(padded(x, self.axes)), spread))

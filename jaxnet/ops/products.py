@@ -14,6 +14,11 @@ def product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
+def input_gradient(dy: Array, weights: Array) -> Array:
+    """Return `dy @ weights.mT` for stacks of matrices, without a transposed copy of the weights."""
+    return product("...po,...io->...pi", dy, weights)
+
+
 def weight_gradient(x: Array, dy: Array, keep: Keep) -> Array:
     """Return `x.mT @ dy` for stacks of matrices, in the form that suits their shape."""
     *stack, rows, inputs = x.shape
@@ -46,7 +51,7 @@ def dense(x: Array, kernel: Array) -> Array:
 
     def backward(saved: tuple[Array, Array], dy: Array, _: tuple) -> tuple[Array, Array]:
         (rows, kernel), drows = saved, dy.reshape(-1, dy.shape[-1])
-        dx = product("po,io->pi", drows, kernel).astype(dy.dtype)
+        dx = input_gradient(drows, kernel).astype(dy.dtype)
         dkernel = stored(weight_gradient(rows, drows, stored).astype(dy.dtype))
         return dx.reshape(*dy.shape[:-1], kernel.shape[0]), dkernel
 

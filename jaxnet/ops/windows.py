@@ -96,7 +96,11 @@ def taps(x: Array, axes: Axes) -> Iterator[Array]:
 
 def unfold(x: Array, axes: Axes) -> Array:
     """Cut the padded `x` into windows, of shape (N, *counts, *taps, C)."""
-    rank = len(axes)
+    (*others, last), rank, channels = axes, len(axes), x.shape[-1]
+    if 1 < channels < 16 and last.dilation == 1:  # too few to fill a vector, so a window's row is copied as one piece
+        row = Axis(last.reach * channels, last.taps * channels, last.stride * channels, 1, 0, 0)
+        windows = unfold(x.reshape(*x.shape[:-2], -1, 1), (*others, row))
+        return windows.reshape(*windows.shape[:-2], last.taps, channels)
     corners = np.stack(np.meshgrid(*(np.arange(a.count, dtype=np.int32) * a.stride for a in axes), indexing="ij"), -1)
     numbers = lax.GatherDimensionNumbers((0, *range(rank + 1, 2 * rank + 2)), (), tuple(range(1, rank + 1)))
     sizes = (x.shape[0], *(axis.span for axis in axes), x.shape[-1])

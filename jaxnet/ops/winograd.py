@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnet.ops.memory import Keep
-from jaxnet.ops.products import weight_gradient
+from jaxnet.ops.products import input_gradient, weight_gradient
 from jaxnet.ops.windows import Axes, Axis, Sizes, excerpt, padded
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 2 and -2
@@ -48,6 +48,12 @@ def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
     return reduce(lax.add, terms)
 
 
+def _places(x: Array, along: Axis, axis: int) -> list[Array]:
+    """Return, for each place in a tile, that element of every tile along one axis."""
+    length = along.reach - along.taps + 1
+    return [lax.slice_in_dim(x, i, i + length, along.stride, axis) for i in range(along.taps)]
+
+
 def _whole_vectors(x: Array, *axes: int) -> Array:
     """Pad channels to a multiple of eight. Products over other counts run at a third of the speed."""
     return excerpt(x, {axis: (0, x.shape[axis] + -x.shape[axis] % 8) for axis in axes})
@@ -69,17 +75,16 @@ class _Tiling:
             matrices = tuple(np.pad(matrix, [(0, 0), (0, 2)]) for matrix in self.matrices)
             return _Tiling(axes, matrices, self.channels).to_points(x, keep)
         x = keep(_whole_vectors(padded(x, self.axes), 3))
-        for point_axis, axis in [(0, 1), (1, 3)]:
-            along = self.axes[point_axis]
-            length = along.reach - along.taps + 1
-            parts = [lax.slice_in_dim(x, i, i + length, along.stride, axis) for i in range(along.taps)]
-            x = keep(_mix(self.matrices[point_axis], parts, point_axis))
+        down, across = self.matrices
+        # A row of tiles gives all its points while it is in the nearest cache.
+        x = jnp.moveaxis(keep(_mix(down, _places(x, self.axes[0], 1), 2)), 2, 0)
+        x = keep(_mix(across, _places(x, self.axes[1], 3), 1))
         return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
 
-    def from_points(self, x: Array, keep: Keep) -> Array:
+    def from_points(self, x: Array, keep: Keep, last: Keep) -> Array:
         """The transpose of `to_points`: tiles that overlap are added."""
         x = x.reshape(*map(len, self.matrices), -1, *(along.count for along in self.axes), x.shape[-1])
-        for point_axis, axis in [(1, 3), (0, 1)]:
+        for point_axis, axis, hold in [(1, 3, keep), (0, 1, last)]:
             along, parts, columns = self.axes[point_axis], [], []
             for shift, start in along.overlaps():
                 for point, row in enumerate(self.matrices[point_axis]):
@@ -89,7 +94,7 @@ class _Tiling:
                             excerpt(lax.index_in_dim(x, point, point_axis, False), {axis: (shift, along.blocks)})
                         )
                         columns.append(column)
-            x = keep(_mix(np.array(columns).T, parts, axis + 1))
+            x = hold(_mix(np.array(columns).T, parts, axis + 1))
             x = x.reshape(*x.shape[:axis], along.blocks * along.stride, *x.shape[axis + 2 :])
         return excerpt(x, {1: (0, self.axes[0].size), 2: (0, self.axes[1].size), 3: (0, self.channels)})
 
@@ -115,10 +120,10 @@ class Winograd:
         dkernel = jnp.tensordot(np.moveaxis(self.of_kernel, 0, -1).astype(dweights.dtype), dweights, 1)
         return dkernel[..., : shape[-2], : shape[-1]]
 
-    def apply(self, weights: Array, x: Array, keep: Keep) -> Array:
-        return self.outputs.from_points(keep(self.inputs.to_points(x, keep) @ weights), keep)
+    def apply(self, weights: Array, x: Array, keep: Keep, last: Keep) -> Array:
+        return self.outputs.from_points(keep(self.inputs.to_points(x, keep) @ weights), keep, last)
 
-    def gradients(self, transposed: Array, x: Array | None, dy: Array, keep: Keep, of_input: bool) -> tuple:
+    def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, last: Keep, of_input: bool) -> tuple:
         dy = self.outputs.to_points(dy, keep)
-        dx = self.inputs.from_points(keep(dy @ transposed), keep) if of_input else None
+        dx = self.inputs.from_points(keep(input_gradient(dy, weights)), keep, last) if of_input else None
         return dx, None if x is None else weight_gradient(self.inputs.to_points(x, keep), dy, keep)

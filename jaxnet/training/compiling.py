@@ -16,6 +16,7 @@ from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
 _MOST_KEYS = 64
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked
 _executables: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 
 
@@ -77,7 +78,7 @@ def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered.compile()
+                compiled = lowered.compile(_CPU_OPTIONS if jax.default_backend() == "cpu" else None)
             if platform.libc_ver()[0] == "glibc":  # It keeps what the compiler has freed, on top of what the run needs.
                 ctypes.CDLL(None).malloc_trim(0)
             future.set_result(compiled)

@@ -21,15 +21,21 @@ def _finite(leaves: list[jax.Array]) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool)
 
 
+@jax.jit
+def _finite_sum(leaves: list[jax.Array]) -> jax.Array:
+    """True only if every value is finite. Several times as fast as `_finite`, but large values can fail it too."""
+    return jnp.array([jnp.isfinite(leaf.sum()) for leaf in leaves], bool).all()
+
+
 def non_finite_paths(tree: PyTree) -> list[str]:
     def inexact(leaf: jax.Array) -> bool:
         return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
 
-    finite = np.asarray(_finite([leaf for leaf in jax.tree.leaves(tree) if inexact(leaf)]))
-    if finite.all():
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if inexact(leaf)]
+    if _finite_sum(leaves):
         return []
     paths = [path for path, leaf in named_leaves(tree) if inexact(leaf)]
-    return [path for path, fine in zip(paths, finite, strict=True) if not fine]
+    return [path for path, fine in zip(paths, np.asarray(_finite(leaves)), strict=True) if not fine]
 
 
 def what_broke(before: PyTree, after: PyTree, metrics: Mapping[str, Any]) -> str | None:
