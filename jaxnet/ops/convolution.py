@@ -110,7 +110,7 @@ def _in_runs(form: Form, function: Callable, weights: Array, xs: Any, pool: Axes
     images = jax.tree.leaves(xs)[0].shape[0]
     image_bytes = form.rows * form.width * weights.dtype.itemsize
     # Runs take longer to compile. A product over narrow windows gains nothing from them, but to bound its memory.
-    one_product = type(form) is Patches and form.groups == 1 and not pool and form.width < 2 * weights.shape[-1]
+    one_product = type(form) is Patches and form.groups == 1 and not pool and form.width < 1.5 * weights.shape[-1]
     enough = 2 * SHARED_CACHE if one_product else SHARED_CACHE // 8
     # Every run reads all the weights, so its products should have more rows than they have.
     least = -(-min(weights.shape[1:]) // form.rows) if weights.ndim == 3 else 1

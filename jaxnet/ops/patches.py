@@ -78,7 +78,7 @@ class Depthwise(Patches):
             mirror = Depthwise(tuple(axis.mirrored(1) for axis in self.axes), self.groups, 1, self.groups)
             dx = mirror.apply(weights[::-1], dy, keep, last)
         elif of_input:
-            dx = fold(keep(spread * weights.reshape(*self.window, -1)), self.axes, last)
+            dx = fold(spread * weights.reshape(*self.window, -1), self.axes, last)
         if x is None:
             return dx, None
         terms = keep(self._in_bands(keep(padded(x, self.axes)), spread))
