@@ -14,21 +14,33 @@ Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[[Any, Any, tuple[bool, ...]], Sequence[Array | None]]
 
 
-def with_form(plain: Callable[..., Any], forward: Forward, backward: Backward, *arrays: Array, on: str = "cpu") -> Any:
+def with_form(
+    plain: Callable[..., Any],
+    forward: Forward,
+    backward: Backward,
+    *arrays: Array,
+    on: str = "cpu",
+    value: Callable | None = None,
+) -> Any:
     """Return `plain(*arrays)`. Lowered for the platform `on`, `forward` gives its value and `backward` its gradient.
 
     `forward(*arrays)` returns `(output, saved)`. `backward(saved, cotangent, wanted)` returns a cotangent for each
     array of floats, or None where it is not wanted; any other arrays come last. Unlike with `jax.custom_vjp`, `jvp`
     and higher derivatives work: they are those of `plain`. No function here may close over a tracer.
+
+    `value(*arrays)` stands in for `forward` where no gradient is taken, if XLA cannot drop what that saves.
     """
     mesh = jax.sharding.get_abstract_mesh()
     placed_by_hand = mesh.manual_axes or mesh.explicit_axes  # the forms' reshapes carry no such annotations
     if placed_by_hand or any(0 in array.shape for array in arrays):
         return plain(*arrays)
-    return lax.platform_dependent(*arrays, default=plain, **{on: _custom(plain, jax.jit(forward), backward)})
+    forward = jax.jit(forward)
+    form = jax.custom_jvp(value or (lambda *arrays: forward(*arrays)[0]))
+    form.defjvp(_rule(plain, forward, backward))
+    return lax.platform_dependent(*arrays, default=plain, **{on: form})
 
 
-def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> Callable[..., Any]:
+def _rule(plain: Callable[..., Any], forward: Forward, backward: Backward) -> Callable[..., Any]:
     def rule(arrays: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
         def plain_forward(*arrays: Array) -> tuple[Any, Any]:
             return plain(*arrays), forward(*lax.stop_gradient(arrays))[1]
@@ -65,9 +77,7 @@ def _custom(plain: Callable[..., Any], forward: Forward, backward: Backward) -> 
         derivative = _Derivative(push, pull, floats, tuple(map(jax.typeof, results)))
         return result, jax.tree.unflatten(result_tree, _derivative.bind(*tangents, *arrays, *kept, of=derivative))
 
-    function = jax.custom_jvp(lambda *arrays: forward(*arrays)[0])
-    function.defjvp(rule)
-    return function
+    return rule
 
 
 def _differentiated_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ def lstm(drive: Array, state: State, recurrent_kernel: Array) -> tuple[Array, St
 
     Return the outputs, of shape (N, T, H), and the last state (h, c). The gates' order is i, f, g, o.
     """
-    results = with_form(_plain, _forward, _backward, *map(widened, (drive, *state, recurrent_kernel)))
+    results = with_form(_plain, _forward, _backward, *map(widened, (drive, *state, recurrent_kernel)), value=_value)
     outputs, state = jax.tree.map(lambda leaf: leaf.astype(drive.dtype), results)
     return outputs.swapaxes(0, 1), state
 
@@ -36,18 +36,27 @@ def _plain(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[Array, Stat
     return outputs, state
 
 
-def _forward(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[tuple[Array, State], tuple]:
+def _step(kernel: Array, state: State, drive: Array, keep: Keep) -> tuple[State, tuple]:
     # sigmoid(x) = (1 + tanh(x / 2)) / 2, so that one loop computes all four gates.
-    half = np.repeat(np.array([0.5, 0.5, 1, 0.5], h.dtype), h.shape[-1])
+    half = np.repeat(np.array([0.5, 0.5, 1, 0.5], kernel.dtype), len(kernel))
+    gates = keep(half * jnp.tanh(half * (drive + keep(state[0] @ kernel))) + (1 - half))
+    i, f, g, o = jnp.split(gates, 4, axis=-1)
+    c = stored(f * state[1] + i * g)
+    h = stored(o * jnp.tanh(c))
+    return (h, c), (h, c, gates)
 
-    def step(kernel: Array, state: State, drive: Array, keep: Keep) -> tuple[State, tuple]:
-        gates = keep(half * jnp.tanh(half * (drive + keep(state[0] @ kernel))) + (1 - half))
-        i, f, g, o = jnp.split(gates, 4, axis=-1)
-        c = stored(f * state[1] + i * g)
-        h = stored(o * jnp.tanh(c))
-        return (h, c), (h, c, gates)
 
-    last, (outputs, cells, gates) = scan_rows(step, kernel, (h, c), drive)
+def _value(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[Array, State]:
+    def step(kernel: Array, state: State, drive: Array, keep: Keep) -> tuple[State, Array]:
+        state, _ = _step(kernel, state, drive, keep)
+        return state, state[0]
+
+    last, outputs = scan_rows(step, kernel, (h, c), drive)
+    return outputs, last
+
+
+def _forward(drive: Array, h: Array, c: Array, kernel: Array) -> tuple[tuple[Array, State], tuple]:
+    last, (outputs, cells, gates) = scan_rows(_step, kernel, (h, c), drive)
     return (outputs, last), (kernel, h, c, outputs, cells, gates)
 
 
