@@ -64,19 +64,19 @@ def recurrent() -> tuple[nn.Layer, tnn.Module]:
 class Case:
     build: Callable[[], tuple[nn.Layer, tnn.Module]]
     batch: tuple[int, ...]
-    steps: int
+    steps: int  # in an epoch: half a second or more, so that steps are timed rather than the change of turns
 
 
 CASES = {
-    "mlp, batch 8": Case(lambda: classifier(dense(300), dense(100)), (8, 785), 500),
-    "mlp, batch 1024": Case(lambda: classifier(dense(300), dense(100)), (1024, 785), 20),
-    "cnn, batch 8": Case(small_cnn, (8, 28, 28, 1), 50),
-    "cnn, batch 1024": Case(small_cnn, (1024, 28, 28, 1), 2),
-    "odd sizes": Case(lambda: classifier(conv(19, 3), conv(37, 3), pool(), dense(50)), (37, 31, 45, 3), 5),
-    "5x5": Case(lambda: classifier(conv(32, 5), pool(), conv(64, 5), pool(), dense(100)), (50, 32, 32, 3), 5),
-    "strided": Case(lambda: classifier(conv(32, 5, 2), conv(64, 3, 2), conv(128, 3, 2)), (32, 64, 64, 3), 5),
-    "dilated, grouped": Case(lambda: classifier(conv(32, 3, dilation=2), conv(64, 3, groups=4)), (32, 24, 24, 16), 5),
-    "depthwise": Case(separable, (32, 64, 64, 3), 5),
-    "lstm 200": Case(recurrent, (50, 100, 20), 4),
-    "resnet-18 at 224": Case(resnet18, (8, 224, 224, 3), 1),
+    "mlp, batch 8": Case(lambda: classifier(dense(300), dense(100)), (8, 785), 2000),
+    "mlp, batch 1024": Case(lambda: classifier(dense(300), dense(100)), (1024, 785), 60),
+    "cnn, batch 8": Case(small_cnn, (8, 28, 28, 1), 400),
+    "cnn, batch 1024": Case(small_cnn, (1024, 28, 28, 1), 4),
+    "odd sizes": Case(lambda: classifier(conv(19, 3), conv(37, 3), pool(), dense(50)), (37, 31, 45, 3), 40),
+    "5x5": Case(lambda: classifier(conv(32, 5), pool(), conv(64, 5), pool(), dense(100)), (50, 32, 32, 3), 40),
+    "strided": Case(lambda: classifier(conv(32, 5, 2), conv(64, 3, 2), conv(128, 3, 2)), (32, 64, 64, 3), 40),
+    "dilated, grouped": Case(lambda: classifier(conv(32, 3, dilation=2), conv(64, 3, groups=4)), (32, 24, 24, 16), 40),
+    "depthwise": Case(separable, (32, 64, 64, 3), 40),
+    "lstm 200": Case(recurrent, (50, 100, 20), 24),
+    "resnet-18 at 224": Case(resnet18, (8, 224, 224, 3), 6),
 }

@@ -25,7 +25,7 @@ from workloads import CONTEXT, VOCABULARY
 
 import jaxnet as jn
 
-KEY, ROUNDS = jax.random.key(0), 3
+KEY, ROUNDS = jax.random.key(0), 5
 
 
 def timed(function: Callable[[], Any]) -> float:
@@ -93,7 +93,7 @@ def time_shape(name: str, case: Case) -> None:
 
     @torch.inference_mode()
     def torch_predict() -> None:
-        torch.cat([theirs.eval()(images) for images, _ in pairs * 8])
+        torch.cat([theirs.eval()(images) for images, _ in pairs * 2])
 
     objective, batches = jn.supervised(model, jn.losses.cross_entropy), jn.Dataset.from_arrays((x, y)).batch(size)
     state = jn.TrainState.create(model.init(KEY, x[:1]), optax.adam(1e-3), model.init_buffers(x[:1]))
@@ -101,8 +101,8 @@ def time_shape(name: str, case: Case) -> None:
     fit, make_step, peer = beside_fit(objective, state, batches, by_hand, torch_epoch)
     show(f"{name}: fit", fit, peer, case.steps)
     show(f"{name}: make_step", make_step, peer, case.steps)
-    many = np.concatenate([x] * 8)
-    compare(f"{name}: predict", lambda: jn.predict(model, state, many, batch_size=size), torch_predict, 8 * case.steps)
+    many = np.concatenate([x] * 2)
+    compare(f"{name}: predict", lambda: jn.predict(model, state, many, batch_size=size), torch_predict, 2 * case.steps)
 
 
 def time_own_loss(name: str, loss: Callable, params: Any, arrays: tuple, size: int) -> None:
