@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ import numpy as np
 from jaxnet.ops.substitution import substituted
 from jaxnet.training.averages import by_name
 from jaxnet.training.batches import bytes_in, signature
-from jaxnet.training.compiling import Trace, compile_once, trace
+from jaxnet.training.compiling import Trace, compile_once, release_freed_memory, trace
 from jaxnet.training.feed import Block
 from jaxnet.training.placement import Placement
 from jaxnet.training.programs import outline, outline_without_constants, slow_in_a_loop
@@ -26,6 +27,7 @@ Leaves: TypeAlias = list[jax.Array]
 BLOCK_SECONDS = 0.6
 """Long enough to hide the cost of a call, short enough for Ctrl-C to act within a second."""
 _MOST_LOGGED_BYTES = 16 << 20
+_MOST_KEPT_BYTES = 128 << 20
 
 
 class _Inputs(NamedTuple):
@@ -46,6 +48,12 @@ class _Program:
     looped: bool
     executable: Future[jax.stages.Compiled] = field(init=False)
     seconds_per_step: float = float("inf")
+
+    @cached_property
+    def hoards_memory(self) -> bool:
+        """Tell whether the temporaries are too large to keep between calls, which each of XLA's threads would do."""
+        memory = self.executable.result().memory_analysis() if jax.default_backend() == "cpu" else None
+        return memory is not None and memory.temp_size_in_bytes > _MOST_KEPT_BYTES
 
     def arguments(self, state: PyTree, block: Block) -> tuple[Leaves, _Inputs]:
         leaves = jax.tree.leaves(state)
@@ -87,6 +95,8 @@ class BlockRunner:
         # The steps update a copy in place. The original stays whole for the caller, a callback or a replay.
         changing = _copy(changing)
         executable = program.executable.result()
+        if program.hoards_memory:
+            release_freed_memory()
         began = time.perf_counter()
         if program.looped:
             changing, logs = executable(changing, inputs, np.int32(start), np.int32(stop))

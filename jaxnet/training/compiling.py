@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
+from typing import Any
 
 import jax
 from jax.extend import core
@@ -16,7 +17,6 @@ from jaxnet.training.batches import shapes_of
 from jaxnet.tree import PyTree
 
 _MOST_KEYS = 64
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked
 _executables: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 
 
@@ -35,6 +35,29 @@ class Trace:
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
     # The lambda is new each time, which keeps JAX from answering with an earlier trace of `fn`.
     return Trace(*jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes_of(args)))
+
+
+def compiler_options() -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    return {
+        "xla_cpu_prefer_vector_width": 512,  # XLA uses half of AVX-512's width unless asked.
+        # glibc gives a block of over 32 MB back to the system when it is freed, and each call would fault it in anew.
+        "xla_multiheap_size_constraint_per_heap": 30 << 20,
+    }
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back what it keeps for reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def outermost() -> bool:
+    """Tell whether no `jit`, `grad` or other transformation is tracing. Only then may a call have compiler options."""
+    with jax.core.eval_context():
+        untraced = core.get_opaque_trace_state()
+    return core.get_opaque_trace_state() == untraced
 
 
 def compile_once(
@@ -78,9 +101,8 @@ def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered.compile(_CPU_OPTIONS if jax.default_backend() == "cpu" else None)
-            if platform.libc_ver()[0] == "glibc":  # It keeps what the compiler has freed, on top of what the run needs.
-                ctypes.CDLL(None).malloc_trim(0)
+                compiled = lowered.compile(compiler_options())
+            release_freed_memory()  # What the compiler used would stay on top of what the run needs.
             future.set_result(compiled)
         except Exception as error:
             future.set_exception(error)

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import optax
+from jax.extend import core
 
-from jaxnet.training.batches import signature
+from jaxnet.training.batches import shapes_of, signature
 from jaxnet.training.blocks import Step
 from jaxnet.training.compiling import trace
 from jaxnet.training.diagnosis import non_finite_paths
@@ -97,9 +98,11 @@ def fit(
             _task(step),
             measure=partial(_measure, validator),
             validation=validator.feed if validator else None,
-            programs={"optimiser": lambda: trace(partial(_update_alone, optimizer), run.state).closed},
+            programs={"optimiser": partial(_traced_update, optimizer, shapes_of(run.state))},
         )
-        return Engine(task, run, schedule, feed, placement, callbacks, early_stopping).train(checkpoint, progress)
+        engine = Engine(task, run, schedule, feed, placement, callbacks, early_stopping)
+        del start, run  # or the first moments would take up memory until the end
+        return engine.train(checkpoint, progress)
 
 
 def loop(
@@ -165,10 +168,12 @@ def _check_optimizer(state: TrainState, optimizer: optax.GradientTransformation)
         )
 
 
-def _update_alone(optimizer: optax.GradientTransformation, state: TrainState) -> PyTree:
-    return optimizer_update(
-        optimizer, state.params, state.opt_state, state.params, jax.numpy.zeros(()), optax.tree.norm
-    )
+def _traced_update(optimizer: optax.GradientTransformation, state: TrainState) -> core.ClosedJaxpr:
+    def update(state: TrainState) -> PyTree:
+        params = state.params
+        return optimizer_update(optimizer, params, state.opt_state, params, jax.numpy.zeros(()), optax.tree.norm)
+
+    return trace(update, state).closed
 
 
 def _measure(validator: Evaluator | None, state: TrainState) -> Report:

@@ -1,6 +1,7 @@
 """One update: gradient, optimiser, new state."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import optax
 from jaxnet.dtypes import narrow
 from jaxnet.errors import positive_int
 from jaxnet.training.averages import plain_values
+from jaxnet.training.compiling import compiler_options, outermost
 from jaxnet.training.freezing import keep_frozen, with_frozen
 from jaxnet.training.gradients import Gradients, accumulated_gradients, in_precision
 from jaxnet.training.objective import Metrics, Objective, PlainLoss, as_objective
@@ -29,13 +31,19 @@ class TrainStep:
             state, metrics = self.with_weights(state, batch)
             return state, plain_values(metrics)
 
-        self._jitted = jax.jit(step)
+        self._nested = jax.jit(step)
+        # Made on first use, since the options start JAX's back end, which a program may yet want to configure.
+        self._alone = cache(lambda: jax.jit(step, compiler_options=compiler_options()))
+
+    @property
+    def _jitted(self) -> Any:
+        return self._alone() if outermost() else self._nested
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_jitted":
+        if name.startswith("__") or name in ("_jitted", "_alone", "_nested"):
             raise AttributeError(name)
         return getattr(self._jitted, name)
 
