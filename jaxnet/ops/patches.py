@@ -14,33 +14,42 @@ from jaxnet.ops.windows import Axes, Sizes, excerpt, fold, padded, taps, unfold
 class Patches:
     """Each window of the input becomes a row, and each group of channels one product."""
 
+    tile = 1
+
     def __init__(self, axes: Axes, groups: int, inputs: int, outputs: int) -> None:
         self.axes, self.groups = axes, groups
         self.counts, self.window = tuple(axis.count for axis in axes), tuple(axis.taps for axis in axes)
         self.rows, self.width = math.prod(self.counts), max(groups * math.prod(self.window) * inputs, outputs)
+        self.narrow = groups == 1 and self.width < 1.5 * outputs  # the windows are hardly larger than the result
 
     def weights(self, kernel: Array) -> Array:
         return self._by_group(kernel).reshape(self.groups, -1, kernel.shape[-1] // self.groups)
 
     def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
-        return self._merged(dweights, *shape[:-1])
+        return self._merged(dweights.mT, *shape[:-1])
 
     def apply(self, weights: Array, x: Array, keep: Keep, last: Keep) -> Array:
-        patches, terms = self._patches(x, keep), weights.shape[1]
-        if terms % 4 and keep is not stored:  # a sum of whole fours saves more than a copy within the cache costs
-            fours = 0, terms + -terms % 4
-            patches, weights = keep(excerpt(patches, {2: fours})), keep(excerpt(weights, {1: fours}))
-        return self._merged(keep(patches @ weights), x.shape[0], *self.counts)
+        return self._multiplied(self._patches(x, keep), weights, keep)
 
     def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, last: Keep, of_input: bool) -> tuple:
-        images, dx = dy.shape[0], None
-        dy = keep(self._by_group(dy)).reshape(self.groups, -1, weights.shape[-1])
+        images, dx, dy = dy.shape[0], None, self._as_rows(dy, keep)
         if of_input:
             dpatches = keep(input_gradient(dy, weights))
             dx = fold(self._merged(dpatches, images, *self.counts, *self.window), self.axes, last)
-        if x is None:
-            return dx, None
-        return dx, weight_gradient(self._patches(x, keep), dy, keep)
+        return dx, None if x is None else self._weight_gradient(self._patches(x, keep), dy, keep)
+
+    def _multiplied(self, patches: Array, weights: Array, keep: Keep) -> Array:
+        terms = weights.shape[1]
+        if terms % 4 and keep is not stored:  # a sum of whole fours saves more than a copy within the cache costs
+            fours = 0, terms + -terms % 4
+            patches, weights = keep(excerpt(patches, {2: fours})), keep(excerpt(weights, {1: fours}))
+        return self._merged(keep(patches @ weights), patches.shape[1] // self.rows, *self.counts)
+
+    def _weight_gradient(self, patches: Array, dy: Array, keep: Keep) -> Array:
+        return weight_gradient(patches, dy, keep).mT  # as it is computed, so that only the sum over runs is turned
+
+    def _as_rows(self, y: Array, keep: Keep) -> Array:
+        return keep(self._by_group(y)).reshape(self.groups, -1, y.shape[-1] // self.groups)
 
     def _patches(self, x: Array, keep: Keep) -> Array:
         x = padded(x, self.axes)
@@ -56,6 +65,33 @@ class Patches:
     def _merged(self, x: Array, *leading: int) -> Array:
         """(groups, ...) to (*leading, C)."""
         return jnp.moveaxis(x.reshape(self.groups, *leading, -1), 0, -2).reshape(*leading, -1)
+
+
+class Mirrored(Patches):
+    """Both gradients of a convolution with stride 1, from the windows of `dy`. No windows have to be added back."""
+
+    def __init__(self, axes: Axes, groups: int, inputs: int, outputs: int) -> None:
+        super().__init__(tuple(axis.mirrored(1) for axis in axes), groups, outputs // groups, inputs * groups)
+
+    def weights(self, kernel: Array) -> Array:
+        return super().weights(turned(kernel, self.groups))
+
+    def kernel_gradient(self, dweights: Array, shape: Sizes) -> Array:
+        *window, inputs, outputs = shape
+        turned_shape = (*window, outputs // self.groups, inputs * self.groups)
+        return turned(super().kernel_gradient(dweights, turned_shape), self.groups)
+
+    def gradients(self, weights: Array, x: Array | None, dy: Array, keep: Keep, last: Keep, of_input: bool) -> tuple:
+        patches = self._patches(dy, keep)
+        dx = self._multiplied(patches, weights, keep)
+        return dx, None if x is None else self._weight_gradient(patches, self._as_rows(x, keep), keep)
+
+
+def turned(kernel: Array, groups: int) -> Array:
+    """Return the kernel of the transposed convolution: its window flipped, and its inputs and outputs swapped."""
+    *window, inputs, outputs = kernel.shape
+    flipped = jnp.flip(kernel, range(len(window))).reshape(*window, inputs, groups, -1)
+    return flipped.swapaxes(-1, -3).reshape(*window, outputs // groups, -1)
 
 
 class Depthwise(Patches):

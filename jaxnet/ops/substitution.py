@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxnet.ops.convolution import conv, held_at_once
+from jaxnet.ops.convolution import conv
+from jaxnet.ops.passes import held_at_once
 from jaxnet.ops.pooling import max_pool
 from jaxnet.ops.windows import Pairs, Sizes
 

@@ -102,10 +102,12 @@ class _Tiling:
 class Winograd:
     """Convolution of images with stride 1, in square tiles of `tile` outputs."""
 
+    narrow = False
+
     def __init__(self, axes: Axes, tile: int, inputs: int, outputs: int) -> None:
         of_input, of_kernel, of_output = zip(*(_matrices(tile, axis.taps) for axis in axes), strict=True)
         overlapping = (replace(a, taps=a.taps + tile - 1, stride=tile, after=a.after + -a.count % tile) for a in axes)
-        self.axes = axes
+        self.axes, self.tile = axes, tile
         self.inputs = _Tiling(tuple(overlapping), of_input, inputs)
         adjacent = (Axis(a.count, tile, tile, 1, 0, -a.count % tile) for a in axes)
         self.outputs = _Tiling(tuple(adjacent), of_output, outputs)

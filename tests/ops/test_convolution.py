@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 from jaxnet import ops
-from jaxnet.ops import convolution, lanes, loops
+from jaxnet.ops import bands, lanes, loops, passes
 
 
 def native(x, kernel, stride, padding, dilation, groups=1, input_dilation=None):
@@ -52,20 +52,54 @@ def test_random_geometry(agree, seed):
         ((2, 19, 6, 5), (3, 3, 1, 5), {"groups": 5}),
         ((4, 16, 16, 2), (3, 3, 2, 4), {}),
         ((2, 1, 1, 3), (3, 3, 3, 2), {"padding": "VALID"}),
+        ((2, 9, 12, 6), (4, 3, 3, 4), {"groups": 2, "dilation": (1, 2), "padding": ((5, -1), (0, 3))}),
     ],
-    ids=["winograd", "uneven", "5x5", "depthwise", "depthwise, strided", "uneven bands", "in halves", "no output"],
+    ids=["winograd", "uneven", "5x5", "depthwise", "strided", "uneven bands", "in halves", "no output", "mirrored"],
 )
 def test_special_forms(agree, monkeypatch, shape, kernel, settings):
     monkeypatch.setattr(lanes, "cores", lambda: 2)
     check(agree, shape, kernel, **settings)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="runs are a CPU form")
-@pytest.mark.parametrize(("cores", "images", "inputs"), [(2, 23, 16), (2, 12, 1), (8, 23, 1)])
-def test_in_runs_with_a_pool(agree, monkeypatch, cores, images, inputs):
-    monkeypatch.setattr(lanes, "cores", lambda: cores)
-    for module, limit in [(loops, "OWN_CACHE"), (loops, "SHARED_CACHE"), (convolution, "SHARED_CACHE")]:
+@pytest.fixture
+def small_caches(monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("runs and bands are CPU forms")
+    for module, limit in [(loops, "OWN_CACHE"), (loops, "SHARED_CACHE"), (passes, "SHARED_CACHE")]:
         monkeypatch.setattr(module, limit, 16 << 10)
+    monkeypatch.setattr(lanes, "cores", lambda: 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "settings", "pool"),
+    [
+        ((2, 32, 9, 16), (3, 3, 16, 17), {}, (2, 2)),
+        ((1, 65, 7, 3), (5, 3, 3, 4), {"stride": (2, 1), "padding": ((3, -1), (1, 1))}, None),
+        ((3, 97, 6, 4), (4, 3, 2, 6), {"groups": 2, "dilation": (2, 1), "padding": "VALID"}, (3, 2)),
+        ((2, 64, 8, 5), (5, 5, 5, 7), {}, None),
+        ((2, 300, 5), (7, 5, 3), {"stride": (3,)}, None),
+    ],
+    ids=["winograd", "strided", "overlapping pool", "mirrored", "one axis"],
+)
+def test_in_bands(agree, monkeypatch, small_caches, shape, kernel, settings, pool):
+    cuts, around = [], bands.Bands.around
+    monkeypatch.setattr(bands, "OWN_CACHE", 1 << 10)
+    monkeypatch.setattr(bands.Bands, "around", lambda self, *passes: cuts.append(self.cut) or around(self, *passes))
+    ones = (1,) * (len(shape) - 2)
+    settings = {"stride": ones, "padding": "SAME", "dilation": ones} | settings
+    window, step = ((size, size) for size in pool or (1, 1))
+
+    def expected(x, kernel):
+        y = native(x, kernel, **settings)
+        return lax.reduce_window(y, -np.inf, lax.max, (1, *window, 1), (1, *step, 1), "VALID") if pool else y
+
+    agree(partial(ops.conv, **settings, max_pool=pool and (window, step, "VALID")), expected, shape, kernel, scale=0.3)
+    assert cuts[0].count > 1
+
+
+@pytest.mark.parametrize(("cores", "images", "inputs"), [(2, 23, 16), (2, 12, 1), (8, 23, 1)])
+def test_in_runs_with_a_pool(agree, monkeypatch, small_caches, cores, images, inputs):
+    monkeypatch.setattr(lanes, "cores", lambda: cores)
     settings = {"stride": (1, 1), "padding": "SAME", "dilation": (1, 1)}
     found = partial(ops.conv, **settings, max_pool=((3, 2), (2, 2), "SAME"))
 

@@ -232,6 +232,30 @@ def test_make_step_is_jitted_and_refuses_an_integer_that_would_wrap():
         step(state, np.array([2**32 + 5]))
 
 
+def test_make_step_works_alone_and_inside_other_transformations():
+    step = jn.make_step(lambda w, x: (w * x).mean(), optax.sgd(1.0))
+    state, x = jn.TrainState.create(0.0, optax.sgd(1.0)), jnp.array([3.0])
+    assert step(state, x)[0].params == jax.jit(lambda: step(state, x))()[0].params == -3
+    assert jax.lax.scan(step, state, jnp.stack([x, x]))[0].params == -6
+    assert jax.grad(lambda x: step(state, x)[0].params)(x) == -1
+
+
+def test_fit_lets_go_of_the_first_moments():
+    alive = []
+
+    def count(*_):
+        alive.append(sum(array.shape == (37, 41) for array in jax.live_arrays()))
+
+    params = jnp.ones((37, 41))
+    fit(lambda w, x: (w * x).mean(), params, optax.adam(0.1), [np.ones(1)], callbacks=[count])
+    assert alive == [4]  # the caller's params, and the state's params and two moments
+
+
+def test_values_whose_sum_overflows_are_not_a_divergence():
+    state, _ = jn.loop(lambda state, x: (state + x, {}), jnp.zeros(4), [np.full(4, 3e38, np.float32)], progress=False)
+    assert state.tolist() == pytest.approx([3e38] * 4)
+
+
 def test_loop_over_make_step_equals_fit_with_weights_and_first_buffers(toy, same):
     objective, optimizer = jn.supervised(toy.model, partial(jn.losses.cross_entropy, ignore=0)), optax.sgd(0.1)
     looped = jn.loop(jn.make_step(objective, optimizer), jn.TrainState.create(toy.params, optimizer), toy.even)
