@@ -25,6 +25,14 @@ def pool() -> Pair:
     return [nn.MaxPool(2)], [tnn.MaxPool2d(2)]
 
 
+def mean() -> Pair:
+    return [nn.GlobalAvgPool()], [tnn.AdaptiveAvgPool2d(1)]
+
+
+def enlarge(features: int) -> Pair:
+    return [nn.ConvTranspose(features, 4, 2), jax.nn.relu], [tnn.LazyConvTranspose2d(features, 4, 2, 1), tnn.ReLU(True)]
+
+
 def dense(features: int) -> Pair:
     return [nn.flatten, nn.Dense(features), jax.nn.relu], [tnn.Flatten(), tnn.LazyLinear(features), tnn.ReLU(True)]
 
@@ -56,15 +64,16 @@ class LastStep(tnn.Module):
         return outputs[0][:, -1]
 
 
-def recurrent() -> tuple[nn.Layer, tnn.Module]:
-    return classifier(([nn.LSTM(200), lambda x: x[:, -1]], [tnn.LSTM(20, 200, batch_first=True), LastStep()]))
+def recurrent(inputs: int, features: int) -> tuple[nn.Layer, tnn.Module]:
+    theirs = [tnn.LSTM(inputs, features, batch_first=True), LastStep()]
+    return classifier(([nn.LSTM(features), lambda x: x[:, -1]], theirs))
 
 
 @dataclass(frozen=True)
 class Case:
     build: Callable[[], tuple[nn.Layer, tnn.Module]]
     batch: tuple[int, ...]
-    steps: int  # in an epoch: half a second or more, so that steps are timed rather than the change of turns
+    steps: int  # in an epoch: about half a second or more, so that steps are timed rather than the change of turns
 
 
 CASES = {
@@ -74,9 +83,15 @@ CASES = {
     "cnn, batch 1024": Case(small_cnn, (1024, 28, 28, 1), 4),
     "odd sizes": Case(lambda: classifier(conv(19, 3), conv(37, 3), pool(), dense(50)), (37, 31, 45, 3), 40),
     "5x5": Case(lambda: classifier(conv(32, 5), pool(), conv(64, 5), pool(), dense(100)), (50, 32, 32, 3), 40),
+    "lenet": Case(lambda: classifier(conv(6, 5), pool(), conv(16, 5), pool(), dense(120)), (128, 28, 28, 1), 80),
+    "7x7": Case(lambda: classifier(conv(32, 7), conv(32, 7), mean()), (16, 32, 32, 16), 24),
+    "3x3 at 160": Case(lambda: classifier(conv(64, 3), conv(64, 3), pool(), conv(128, 3), mean()), (4, 160, 160, 3), 6),
+    "strided at 256": Case(lambda: classifier(conv(32, 7, 2), conv(64, 3, 2), mean()), (8, 256, 256, 3), 16),
+    "transposed": Case(lambda: classifier(enlarge(64), enlarge(32), mean()), (32, 8, 8, 128), 40),
     "strided": Case(lambda: classifier(conv(32, 5, 2), conv(64, 3, 2), conv(128, 3, 2)), (32, 64, 64, 3), 40),
     "dilated, grouped": Case(lambda: classifier(conv(32, 3, dilation=2), conv(64, 3, groups=4)), (32, 24, 24, 16), 40),
     "depthwise": Case(separable, (32, 64, 64, 3), 40),
-    "lstm 200": Case(recurrent, (50, 100, 20), 24),
+    "lstm 200": Case(lambda: recurrent(20, 200), (50, 100, 20), 24),
+    "lstm 512": Case(lambda: recurrent(128, 512), (16, 40, 128), 30),
     "resnet-18 at 224": Case(resnet18, (8, 224, 224, 3), 6),
 }

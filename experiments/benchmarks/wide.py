@@ -1,4 +1,4 @@
-"""Time shapes that nothing was tuned to, and the entry points other than `fit`, beside PyTorch on the CPU.
+"""Time shapes other than the five workloads, and the entry points other than `fit`, beside PyTorch on the CPU.
 
 python experiments/benchmarks/wide.py [shapes own-loss calls cold-start] [--only TEXT]
 """
