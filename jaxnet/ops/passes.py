@@ -56,7 +56,9 @@ def _in_runs(form: Form, function: Callable, weights: Array, xs: Any, pool: Axes
 
 def _for_input_gradient(form: Form, kernel_shape: Sizes, images: int) -> Form:
     """Adding many windows back is slow. Cut them out of `dy` instead, unless those are far larger."""
-    if type(form) is Patches and math.prod(form.window) > 9 and all(axis.stride == 1 for axis in form.axes):
+    # Mirrored, a NaN in a part of the input that is cropped away would reach the kernel's gradient.
+    plain = all(axis.stride == 1 and min(axis.before, axis.after) >= 0 for axis in form.axes)
+    if plain and type(form) is Patches and math.prod(form.window) > 9:
         mirrored = Mirrored(form.axes, form.groups, *kernel_shape[-2:])
         if mirrored.width <= 4 * form.width and not too_large(mirrored, images):
             return mirrored

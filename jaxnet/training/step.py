@@ -1,7 +1,7 @@
 """One update: gradient, optimiser, new state."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -31,19 +31,22 @@ class TrainStep:
             state, metrics = self.with_weights(state, batch)
             return state, plain_values(metrics)
 
-        self._nested = jax.jit(step)
-        # Made on first use, since the options start JAX's back end, which a program may yet want to configure.
-        self._alone = cache(lambda: jax.jit(step, compiler_options=compiler_options()))
+        self._step, self._nested = step, jax.jit(step)
+
+    @cached_property
+    def _alone(self) -> Any:
+        """Made on first use, since the options start JAX's back end, which a program may yet want to configure."""
+        return jax.jit(self._step, compiler_options=compiler_options())
 
     @property
     def _jitted(self) -> Any:
-        return self._alone() if outermost() else self._nested
+        return self._alone if outermost() else self._nested
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_jitted", "_alone", "_nested"):
+        if name.startswith("__") or name in ("_jitted", "_alone", "_nested", "_step"):
             raise AttributeError(name)
         return getattr(self._jitted, name)
 

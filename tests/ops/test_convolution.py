@@ -52,7 +52,7 @@ def test_random_geometry(agree, seed):
         ((2, 19, 6, 5), (3, 3, 1, 5), {"groups": 5}),
         ((4, 16, 16, 2), (3, 3, 2, 4), {}),
         ((2, 1, 1, 3), (3, 3, 3, 2), {"padding": "VALID"}),
-        ((2, 9, 12, 6), (4, 3, 3, 4), {"groups": 2, "dilation": (1, 2), "padding": ((5, -1), (0, 3))}),
+        ((2, 9, 12, 6), (4, 3, 3, 4), {"groups": 2, "dilation": (1, 2), "padding": ((5, 1), (0, 3))}),
     ],
     ids=["winograd", "uneven", "5x5", "depthwise", "strided", "uneven bands", "in halves", "no output", "mirrored"],
 )
@@ -116,6 +116,14 @@ def test_a_large_volume_is_not_cut_into_windows():
     convolve = jax.jit(partial(ops.conv, stride=(1, 1, 1), padding="SAME", dilation=(1, 1, 1)))
     memory = convolve.lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * memory.output_size_in_bytes  # its windows would take 27 times
+
+
+def test_a_nan_that_is_cropped_away_reaches_no_gradient():
+    x = np.ones((1, 8, 8, 3), np.float32)
+    x[0, 0] = np.nan
+    convolve = partial(ops.conv, stride=(1, 1), padding=((-1, 0), (0, 0)), dilation=(1, 1))
+    _, dkernel = jax.grad(lambda *arrays: convolve(*arrays).sum(), (0, 1))(x, np.ones((5, 5, 3, 4), np.float32))
+    np.testing.assert_array_equal(dkernel, 3 * 4)  # the number of windows
 
 
 def test_bfloat16(agree):

@@ -2,6 +2,7 @@ import threading
 from collections import OrderedDict
 from functools import partial
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -238,6 +239,12 @@ def test_make_step_works_alone_and_inside_other_transformations():
     assert step(state, x)[0].params == jax.jit(lambda: step(state, x))()[0].params == -3
     assert jax.lax.scan(step, state, jnp.stack([x, x]))[0].params == -6
     assert jax.grad(lambda x: step(state, x)[0].params)(x) == -1
+
+
+def test_a_step_can_be_sent_to_another_process():
+    step = jn.make_step(lambda w, x: (w * x).mean(), optax.sgd(1.0))
+    step = cloudpickle.loads(cloudpickle.dumps(step))
+    assert step(jn.TrainState.create(0.0, optax.sgd(1.0)), np.array([3.0]))[0].params == -3
 
 
 def test_fit_lets_go_of_the_first_moments():
