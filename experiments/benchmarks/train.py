@@ -88,6 +88,7 @@ class Run:
     def __init__(self, workload: str, name: str, python: str, precision: str) -> None:
         self.name, self.python, self.contender = name, python, CONTENDERS[name]
         self.workload, self.reports = workload_for(workload, name), []
+        self.reruns: list[Run] = []
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [python, __file__, "--work", workload, name, precision],
@@ -121,16 +122,19 @@ class Run:
         return [report["value"] for report in self.reports[1:]]
 
     @property
+    def steps(self) -> list[float]:
+        """The seconds per step in each epoch after the first, of this process and of its reruns."""
+        timed = [report["seconds"] for run in [self, *self.reruns] for report in run.reports[2:]]
+        return [seconds / self.workload.steps for seconds in timed] or [math.inf]
+
+    @property
     def fastest(self) -> float:
-        return min([report["seconds"] for report in self.reports[2:]] or [math.inf]) / self.workload.steps
+        return min(self.steps)
 
     @property
     def step(self) -> float:
-        """The median seconds per step, after the first epoch. Of two it is the lower, as Keras may still be tracing."""
-        return (
-            statistics.median_low([report["seconds"] for report in self.reports[2:]] or [math.inf])
-            / self.workload.steps
-        )
+        """The median. Of two it is the lower, as Keras may still be tracing."""
+        return statistics.median_low(self.steps)
 
 
 def race(workload: str, names: list[str], pythons: list[str], precision: str) -> list[Run]:
@@ -148,6 +152,19 @@ def race(workload: str, names: list[str], pythons: list[str], precision: str) ->
                 if epoch < 3 or run.name == "jaxnet" or run.fastest < HOPELESS * best:
                     run.take_turn()
     return [run for run in runs if run.step < math.inf]
+
+
+def races(workload: str, names: list[str], pythons: list[str], precision: str, rounds: int) -> list[Run]:
+    """Race all, and then jaxnet and the close peers again. Over one race, a shared host's moods decide the median."""
+    runs = race(workload, names, pythons, precision)
+    best = min((run.fastest for run in runs if run.contender.peer), default=math.inf)
+    close = {run.name for run in runs if run.name == "jaxnet" or (run.contender.peer and run.fastest < HOPELESS * best)}
+    first = {(run.name, run.python): run for run in runs}
+    for _ in range(rounds - 1):
+        for rerun in race(workload, [name for name in names if name in close], pythons, precision):
+            if run := first.get((rerun.name, rerun.python)):
+                run.reruns.append(rerun)
+    return runs
 
 
 def differences(run: Run, ours: Run) -> list[str]:
@@ -192,6 +209,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=default)
     parser.add_argument("--python", nargs="+", default=[], help="more interpreters in which to run the JAX contenders")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--rounds", type=int, default=3, help="races whose epochs are pooled")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)}")
@@ -199,7 +217,7 @@ def main() -> None:
     print(f"{args.precision} on {'a GPU, with TF32 products' if GPU else 'the CPU'}; peers not installed are left out.")
     ratios: dict[str, dict[str, float]] = {}
     for workload in args.workloads or WORKLOADS:
-        runs = race(workload, names, [sys.executable, *args.python], args.precision)
+        runs = races(workload, names, [sys.executable, *args.python], args.precision, args.rounds)
         if "jaxnet" in names and not any(run.name == "jaxnet" for run in runs):
             sys.exit(f"jaxnet did not finish {workload}.")
         for version, ratio in show(workload, runs).items():
