@@ -26,6 +26,11 @@ from workloads import WORKLOADS, Workload
 GPU = shutil.which("nvidia-smi") is not None and os.environ.get("JAX_PLATFORMS") != "cpu"
 PATIENCE = 240  # seconds for one turn, compilation included
 HOPELESS = 1.6  # a contender whose best epoch is this many times the best peer's stops after three epochs
+SHARING = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or its workers start up during the others' turns
+}
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Run:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=os.environ | {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            env=os.environ | SHARING,
         )
 
     def listen(self) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxnet.ops.substitution import substituted
 from jaxnet.training.averages import by_name
 from jaxnet.training.batches import bytes_in, signature
-from jaxnet.training.compiling import Trace, compile_once, release_freed_memory, trace
+from jaxnet.training.compiling import Trace, compile_once, compiler_options, release_freed_memory, trace
 from jaxnet.training.feed import Block
 from jaxnet.training.placement import Placement
 from jaxnet.training.programs import outline, outline_without_constants, slow_in_a_loop
@@ -161,6 +161,7 @@ class BlockRunner:
             (outline_without_constants(traced.closed), len(inputs.constants), outline(selection), layout),
             lambda: jitted.lower(changing, inputs, *bounds),
             self._placement.devices,
+            compiler_options(fast.closed),
         )
         return program
 

@@ -14,9 +14,12 @@ import jax
 from jax.extend import core
 
 from jaxnet.training.batches import shapes_of
+from jaxnet.training.programs import largest_array
 from jaxnet.tree import PyTree
 
 _MOST_KEYS = 64
+_REUSED_BYTES = 30 << 20
+"""glibc gives a larger block back to the system when it is freed, so that each call has to fault it in anew."""
 _executables: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 
 
@@ -37,14 +40,13 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
     return Trace(*jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes_of(args)))
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(closed: core.ClosedJaxpr) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
-    return {
-        "xla_cpu_prefer_vector_width": 512,  # XLA uses half of AVX-512's width unless asked.
-        # glibc gives a block of over 32 MB back to the system when it is freed, and each call would fault it in anew.
-        "xla_multiheap_size_constraint_per_heap": 30 << 20,
-    }
+    options = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked.
+    if largest_array(closed) <= _REUSED_BYTES:  # XLA prints warnings about an array that fits no block.
+        options["xla_multiheap_size_constraint_per_heap"] = _REUSED_BYTES
+    return options
 
 
 def release_freed_memory() -> None:
@@ -61,7 +63,7 @@ def outermost() -> bool:
 
 
 def compile_once(
-    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...]
+    outline: Hashable, lower: Callable[[], jax.stages.Lowered], devices: tuple[jax.Device, ...], options: dict[str, Any]
 ) -> Future[jax.stages.Compiled]:
     """Start compiling on a thread, which leaves Ctrl-C working, unless an equal program is at hand.
 
@@ -72,9 +74,9 @@ def compile_once(
         lowered = lower()
         text = lowered.as_text()
         if "jax.const" in text or "callback" in text:  # Equal texts may then stand for different programs.
-            return _start(lowered)
+            return _start(lowered, options)
         key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, devices
-        return _remembered(key, lambda: _start(lowered))
+        return _remembered(key, lambda: _start(lowered, options))
 
     key = outline, devices, str(jax.config.values)
     try:
@@ -94,14 +96,14 @@ def _remembered(key: Hashable, make: Callable[[], Future[jax.stages.Compiled]]) 
     return known
 
 
-def _start(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+def _start(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Future[jax.stages.Compiled]:
     future: Future[jax.stages.Compiled] = Future()
     x64 = jax.enable_x64.value
 
     def work() -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered.compile(compiler_options())
+                compiled = lowered.compile(options)
             release_freed_memory()  # What the compiler used would stay on top of what the run needs.
             future.set_result(compiled)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Reading traced programs: whether two are the same, and whether one suits a compiled loop."""
+"""Reading traced programs: whether two are the same, and how one is best compiled."""
 
 import hashlib
 from collections.abc import Hashable, Iterator
@@ -64,6 +64,12 @@ def slow_in_a_loop(closed: core.ClosedJaxpr) -> bool:
         equation.primitive.name == "conv_general_dilated" and not _channels_last(equation.params["dimension_numbers"])
         for equation in _cpu_equations(closed.jaxpr)
     )
+
+
+def largest_array(closed: core.ClosedJaxpr) -> int:
+    """Return the bytes of the largest array that a CPU computes for this."""
+    shapes = (var.aval for equation in _cpu_equations(closed.jaxpr) for var in equation.outvars)
+    return max((x.size * x.dtype.itemsize for x in shapes if isinstance(x, jax.core.ShapedArray)), default=0)
 
 
 def _channels_last(numbers: jax.lax.ConvDimensionNumbers) -> bool:

@@ -1,7 +1,6 @@
 """One update: gradient, optimiser, new state."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import optax
 from jaxnet.dtypes import narrow
 from jaxnet.errors import positive_int
 from jaxnet.training.averages import plain_values
+from jaxnet.training.batches import signature
 from jaxnet.training.compiling import compiler_options, outermost
 from jaxnet.training.freezing import keep_frozen, with_frozen
 from jaxnet.training.gradients import Gradients, accumulated_gradients, in_precision
@@ -31,22 +31,20 @@ class TrainStep:
             state, metrics = self.with_weights(state, batch)
             return state, plain_values(metrics)
 
-        self._step, self._nested = step, jax.jit(step)
-
-    @cached_property
-    def _alone(self) -> Any:
-        """Made on first use, since the options start JAX's back end, which a program may yet want to configure."""
-        return jax.jit(self._step, compiler_options=compiler_options())
-
-    @property
-    def _jitted(self) -> Any:
-        return self._alone if outermost() else self._nested
+        self._step, self._jitted = step, jax.jit(step)
+        self._with_options: dict[Any, Callable] = {}
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        return self._jitted(state, narrow(batch))  # `jit` alone would wrap a large integer silently.
+        batch = narrow(batch)  # `jit` alone would wrap a large integer silently.
+        if not outermost() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._jitted(state, batch)
+        if (kind := signature(batch)) not in self._with_options:
+            options = compiler_options(jax.jit(self._step).trace(state, batch).jaxpr)
+            self._with_options[kind] = jax.jit(self._step, compiler_options=options)
+        return self._with_options[kind](state, batch)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_jitted", "_alone", "_nested", "_step"):
+        if name.startswith("__") or name == "_jitted":
             raise AttributeError(name)
         return getattr(self._jitted, name)
 

@@ -188,7 +188,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 
     compiled, start = [], compiling._start
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
-    monkeypatch.setattr(compiling, "_start", lambda lowered: compiled.append(1) or start(lowered))
+    monkeypatch.setattr(compiling, "_start", lambda *args: compiled.append(1) or start(*args))
     run()
     assert len(compiled) == 2
     with monkeypatch.context() as unlowered:
@@ -200,7 +200,7 @@ def test_an_equal_model_and_optimiser_do_not_compile_again(toy, monkeypatch):
 @pytest.mark.parametrize("most_taps", [0, 9], ids=["step by step", "substituted"])
 def test_a_users_own_convolution_is_never_left_in_a_loop_and_gives_the_same_result(same, monkeypatch, most_taps):
     texts, start = [], compiling._start
-    monkeypatch.setattr(compiling, "_start", lambda lowered: texts.append(lowered.as_text()) or start(lowered))
+    monkeypatch.setattr(compiling, "_start", lambda *args: texts.append(args[0].as_text()) or start(*args))
     monkeypatch.setattr(compiling, "_executables", OrderedDict())
     monkeypatch.setattr(substitution, "MOST_TAPS", most_taps)
 
@@ -245,6 +245,16 @@ def test_a_step_can_be_sent_to_another_process():
     step = jn.make_step(lambda w, x: (w * x).mean(), optax.sgd(1.0))
     step = cloudpickle.loads(cloudpickle.dumps(step))
     assert step(jn.TrainState.create(0.0, optax.sgd(1.0)), np.array([3.0]))[0].params == -3
+
+
+def test_a_step_with_a_large_temporary_compiles_silently(capfd):
+    def loss(w, x):
+        return jnp.tanh((x * w) @ x.T).sum(0).max()  # 36 MB
+
+    x, sgd = np.ones((3000, 2), np.float32), optax.sgd(0.1)
+    fit(loss, 1.0, sgd, [x])
+    jn.make_step(loss, sgd)(jn.TrainState.create(1.0, sgd), x)
+    assert capfd.readouterr().err == ""
 
 
 def test_fit_lets_go_of_the_first_moments():
