@@ -19,7 +19,6 @@ import numpy as np
 import optax
 import torch
 from contenders import with_jaxnet, with_torch
-from own_losses import OWN_LOSSES
 from shapes import CASES, Case, resnet18
 from workloads import CONTEXT, VOCABULARY
 
@@ -121,6 +120,14 @@ def time_own_loss(name: str, loss: Callable, params: Any, arrays: tuple, size: i
     show(f"{name}: fit", *times, len(batches), "a plain loop")
 
 
+def time_own_losses(only: str) -> None:
+    from own_losses import OWN_LOSSES  # here, since Flax does not import under every JAX
+
+    for name, make in OWN_LOSSES.items():
+        if only in name:
+            time_own_loss(name, *make())
+
+
 def time_calls() -> None:
     (x, y), cnn, torch_cnn = examples((500, 28, 28, 1), 20), with_jaxnet.cnn(), with_torch.MODELS["cnn"]()
     objective, params = jn.supervised(cnn, jn.losses.cross_entropy), cnn.init(KEY, x[:1])
@@ -182,7 +189,7 @@ def main() -> None:
     args = parser.parse_args()
     parts = {
         "shapes": lambda: [time_shape(name, case) for name, case in CASES.items() if args.only in name],
-        "own-loss": lambda: [time_own_loss(name, *make()) for name, make in OWN_LOSSES.items() if args.only in name],
+        "own-loss": lambda: time_own_losses(args.only),
         "calls": time_calls,
         "cold-start": time_cold_start,
     }
