@@ -32,6 +32,7 @@ def conv(
     `max_pool`, as (window, stride, padding), pools the result while it is still in the cache. Without `winograd`,
     each output is a plain sum of its own window's products.
 
+    >>> import jax.numpy as jnp
     >>> conv(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((2, 1, 1)), stride=(1,), padding="VALID", dilation=(1,)).ravel()
     Array([1., 3., 5.], dtype=float32)
     """
