@@ -40,17 +40,13 @@ class Unembed(nn.Layer):
 
     vocabulary: int
 
-    stepwise = True
+    stepwise = postponable = True
 
     def init(self, key: Key, x: Any) -> PyTree:
         return nn.Embed(self.vocabulary, x.shape[-1]).init(key, x)
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
-        kernel = params["kernel"]
-        if x.shape[1:-1] == (1,) and not train:
-            # One step's few rows are cheaper to transpose than the kernel. XLA would undo that without the barrier.
-            return jax.lax.optimization_barrier(ops.dense(kernel, x[:, 0].T)).T[:, None], buffers
-        return ops.dense(x, kernel.T), buffers
+        return ops.dense(x, params["kernel"], transposed=True), buffers
 
 
 def gpt(

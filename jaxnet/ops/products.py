@@ -10,13 +10,13 @@ from jaxnet.ops.sums import is_short
 
 
 @operation
-def dense(x: Array, kernel: Array) -> Array:
-    """Multiply the last axis of `x` by `kernel`, of shape (in, out).
+def dense(x: Array, kernel: Array, *, transposed: bool = False) -> Array:
+    """Multiply the last axis of `x` by `kernel`, of shape (in, out), or (out, in) if it is `transposed`.
 
     >>> dense(jnp.ones((2, 5, 3)), jnp.ones((3, 4))).shape
     (2, 5, 4)
     """
-    return x @ kernel
+    return x @ (kernel.T if transposed else kernel)
 
 
 def embed(table: Array, ids: Array) -> Array:

@@ -1,10 +1,12 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxnet import ops
-from jaxnet.ops.cpu import lanes
+from jaxnet.ops.cpu import lanes, matrices
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 5, 3), (0, 3)])
@@ -16,6 +18,15 @@ def test_dense(agree, shape):
 def test_dense_in_each_form_of_its_weight_gradient(agree, monkeypatch, rows, inputs, outputs):
     monkeypatch.setattr(lanes, "cores", lambda: 2)
     agree(ops.dense, jnp.matmul, (rows, inputs), (inputs, outputs), scale=0.3)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 50), (20, 50), (20, 600)], ids=["few rows", "whole", "in pieces"])
+def test_dense_with_a_kernel_either_way_round(agree, monkeypatch, transposed, rows, outputs):
+    monkeypatch.setattr(matrices, "REUSED_BYTES", 10_000)
+    monkeypatch.setattr(matrices, "_PIECE_VALUES", 1)
+    pair = partial(ops.dense, transposed=transposed), partial(jnp.einsum, "pi,oi->po" if transposed else "pi,io->po")
+    agree(*pair, (rows, 7), (outputs, 7) if transposed else (7, outputs), scale=0.3)
 
 
 def test_dense_in_bfloat16(agree):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-_REUSED_BYTES = 30 << 20
+REUSED_BYTES = 30 << 20
 """glibc gives a larger block back to the system when it is freed, so that each call has to fault it in anew."""
 _MOST_KEPT_BYTES = 128 << 20
 
@@ -26,8 +26,8 @@ def stored(x: Array, zero: Array | int = 0) -> Array:
 
 def compiler_options(largest_array: int, devices: int) -> dict[str, Any]:
     options = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked.
-    if largest_array <= _REUSED_BYTES:  # XLA prints warnings about an array that fits no block.
-        options["xla_multiheap_size_constraint_per_heap"] = _REUSED_BYTES
+    if largest_array <= REUSED_BYTES:  # XLA prints warnings about an array that fits no block.
+        options["xla_multiheap_size_constraint_per_heap"] = REUSED_BYTES
     return options
 
 
