@@ -28,7 +28,6 @@ from jaxnet.tree import PyTree
 STEP = "objective or model"
 REWORDED = unknown("other libraries or devices traced its step, so the formulas cannot be compared")
 
-_TRIAL_STEPS = 3  # A warm-up may make the first update nothing.
 _ROUNDING = 1e-5
 
 
@@ -37,10 +36,11 @@ class Arithmetic:
     """What a run computes.
 
     Attributes:
-        start: The state before the first step.
+        start: The state before the first step. Only its shapes count.
         batches: The shapes of a batch of each kind of data.
         results: From a state and such batches to the next state, and the metrics by name.
         optimizer: None where a step of the user's own holds it.
+        trial: Gives the metrics of one step or a few on the first batch, which it takes only once.
         step: Takes one step on the first batch, giving the state and the metrics.
     """
 
@@ -48,13 +48,14 @@ class Arithmetic:
     batches: PyTree
     results: Callable[[PyTree, PyTree], tuple[PyTree, dict[str, Any]]]
     optimizer: optax.GradientTransformation | None
+    trial: Callable[[], list[dict[str, Any]]]
     step: Callable[[PyTree], tuple[PyTree, Mapping[str, Any]]]
     placement: Placement
 
     @cached_property
     def record(self) -> dict[str, Any]:
         update, devices = self.traced_update(), self.placement.devices
-        losses, describe = list(map(losses_in, self.first_metrics)), partial(_described, [])
+        losses, describe = list(map(losses_in, self.trial())), partial(_described, [])
         return {
             **_formulas(self._traced(self.batches)),
             "optimiser": update and digest_of(update.jaxpr, [True] * len(update.jaxpr.outvars), describe),
@@ -76,7 +77,8 @@ class Arithmetic:
             yield differs(changed[0])
         elif changed:
             names = stored["losses"].keys() & ours["losses"].keys() if same_batch else set()
-            old, new = ([record["losses"][name] for name in names] for record in (stored, ours))
+            pairs = [pair for name in names for pair in zip(stored["losses"][name], ours["losses"][name], strict=False)]
+            old, new = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
             yield from self.judged_by(old, new, stored["backend"])
             yield REWORDED
         for name, notes in ours["functions"].items():
@@ -106,15 +108,6 @@ class Arithmetic:
     def _traced(self, batches: PyTree) -> Trace:
         with targeting(Target("any")), jax.sharding.use_abstract_mesh(self.placement.abstract_mesh):
             return trace(self.results, self.start, batches)
-
-    @cached_property
-    def first_metrics(self) -> list[Mapping[str, Any]]:
-        """The metrics of a few steps on the first batch."""
-        state, found = self.start, []
-        for _ in range(_TRIAL_STEPS):
-            state, metrics = self.step(state)
-            found.append(metrics)
-        return found
 
 
 def losses_in(metrics: Mapping[str, Any]) -> dict[str, float]:

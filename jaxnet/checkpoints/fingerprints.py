@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxnet.checkpoints.pieces import pieces
 from jaxnet.devices.hosts import on_host
+from jaxnet.pipeline.sources import AsInt32
 
 _MOST_BYTES = 4 << 30
 _MOST_OBJECTS = 200_000
@@ -44,17 +46,16 @@ class Fingerprint(NamedTuple):
     whole: bool
 
 
-def digest(parts: Iterable[np.ndarray | str]) -> str:
+def digest(parts: Iterable[np.ndarray | AsInt32 | str]) -> str:
     crc = 0
     for part in parts:
-        crc = zlib.crc32(_bytes_of(part), crc)
+        for piece in [part.encode(errors="backslashreplace")] if isinstance(part, str) else _pieces_of(part):
+            crc = zlib.crc32(piece, crc)
     return f"{crc:08x}"
 
 
-def _bytes_of(part: np.ndarray | str) -> Any:
-    if isinstance(part, str):
-        return part.encode(errors="backslashreplace")
-    return np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+def _pieces_of(array: Any) -> Iterable[Any]:
+    return array.pieces() if isinstance(array, AsInt32) else pieces(np.asarray(array))
 
 
 def fingerprint(value: Any) -> Fingerprint:
@@ -97,6 +98,8 @@ class _Reader:
     def _read_object(self, item: Any, code: list[str], values: list[str]) -> None:
         if isinstance(item, np.ndarray | jax.Array):
             self._read_array(on_host(item), code, values)
+        elif isinstance(item, AsInt32):
+            values += [f"{item.dtype}({item.size},)", digest([item])]
         elif isinstance(item, FunctionType):
             self._read_function(item, code, values)
         elif isinstance(item, partial):
@@ -131,10 +134,8 @@ class _Reader:
         if array.dtype.hasobject:
             self._read_all(array.ravel().tolist(), code, values)
             return
-        rows = np.atleast_1d(array)[:: 1 + array.nbytes // _MOST_BYTES]
         self.whole &= array.nbytes < _MOST_BYTES
-        at_once = 1 + (len(rows) << 24) // (1 + rows.nbytes)  # A strided array is copied, so take 16 MiB at a time.
-        values.append(digest(rows[start : start + at_once] for start in range(0, len(rows), at_once)))
+        values.append(digest([np.atleast_1d(array)[:: 1 + array.nbytes // _MOST_BYTES]]))
 
     def _read_function(self, function: FunctionType, code: list[str], values: list[str]) -> None:
         cells = {}

@@ -16,6 +16,7 @@ from jaxnet.devices.hosts import on_host
 from jaxnet.engine.state import TrainState
 from jaxnet.pipeline import Dataset
 from jaxnet.programs.outlines import outline, spelled_out
+from jaxnet.tree import PyTree
 
 _MOST_HASHED_BYTES = 1 << 30
 _HASHED_BATCHES = 64
@@ -45,7 +46,9 @@ def data_findings(stored: Mapping[str, Any], data: Data) -> Iterator[Finding]:
         yield unknown(f"an earlier jaxnet recorded too little of its {data.name}")
 
 
-def arithmetic_findings(stored: Mapping[str, Any], arithmetic: Arithmetic, *, same_batch: bool) -> Iterator[Finding]:
+def arithmetic_findings(
+    stored: Mapping[str, Any], arithmetic: Arithmetic, start: PyTree, *, same_batch: bool
+) -> Iterator[Finding]:
     """The step's formula was recorded in one platform's forms, so the recorded trial must answer for it."""
     update = arithmetic.traced_update()
     if update is None or digest(spelled_out(outline(update.jaxpr))) != stored["programs"].get("optimiser"):
@@ -54,11 +57,11 @@ def arithmetic_findings(stored: Mapping[str, Any], arithmetic: Arithmetic, *, sa
     if not same_batch:
         yield REWORDED
         return
-    state, metrics = arithmetic.step(arithmetic.start)
+    state, metrics = arithmetic.step(start)
     loss = sum(losses_in(metrics).values())
     for found in arithmetic.judged_by(stored["trial"][:1], [loss], stored["toolchain"][3]):
         yield found._replace(text=f"{found.text}. {_PADDING}") if found.certain else found
-    ends = arithmetic.start, arithmetic.step(state)[0]
+    ends = start, arithmetic.step(state)[0]
     before, after = (map(on_host, jax.tree.leaves(s.params if isinstance(s, TrainState) else s)) for s in ends)
     with np.errstate(invalid="ignore"):
         moved = sum(np.nansum(np.abs(b - a)) for a, b in zip(before, after, strict=True) if a.dtype.kind == "f")

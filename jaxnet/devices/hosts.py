@@ -98,9 +98,24 @@ def largest_on_any_host(*values: float) -> list[float]:
     return multihost_utils.process_allgather(np.array(values, np.float32)).max(axis=0).tolist()
 
 
+def summed_over_hosts(values: np.ndarray) -> np.ndarray:
+    """Add up float64 values, which travel as bytes lest JAX narrow them. Every host must call this together."""
+    return multihost_utils.process_allgather(values.view(np.uint8)).view(np.float64).sum(axis=0)
+
+
+def split_between_hosts(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
+
+
 def on_host(leaf: Any) -> np.ndarray:
-    """Return any array, a random key too, as a NumPy array. Every host must call this at the same point."""
-    return np.asarray(on_every_host(jax.random.key_data(leaf) if is_key(leaf) else leaf))
+    """Return any array, a random key too, as a NumPy array. For a split one, every host must call this together."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+        return np.asarray(leaf)
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    leaf = on_every_host(leaf) if split_between_hosts(leaf) else leaf
+    # JAX keeps the host's copy for as long as the array lives, so ask through a second array on the same buffers.
+    parts = [leaf] if leaf.sharding.num_devices == 1 else [shard.data for shard in leaf.addressable_shards]
+    return np.asarray(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, parts))
 
 
 def on_every_host(tree: PyTree) -> PyTree:

@@ -57,7 +57,7 @@ def _form(jaxpr: core.Jaxpr) -> tuple[Hashable, list[Any]]:
 def value_of(constant: Any) -> str:
     array = on_host(constant)
     dtype = getattr(constant, "dtype", array.dtype)
-    return f"{dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+    return f"{dtype}{array.shape}{hashlib.sha256(array.ravel().view('u1').data).hexdigest()}"
 
 
 def spelled_out(item: Any) -> Iterator[str]:

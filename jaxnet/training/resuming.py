@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from jaxnet.batches import shapes_of
@@ -12,29 +11,16 @@ from jaxnet.checkpoints.arithmetic import Arithmetic
 from jaxnet.checkpoints.data import Data
 from jaxnet.checkpoints.folder import CheckpointFolder, Checkpoints
 from jaxnet.checkpoints.identity import Identity, state_facts
-from jaxnet.checkpoints.storage import DamagedFile, read_metadata
 from jaxnet.devices.placement import Placement
 from jaxnet.engine.blocks import BlockRunner, Step
 from jaxnet.engine.feed import Feed
-from jaxnet.engine.moments import spared, with_moments
 from jaxnet.engine.schedule import Run
-from jaxnet.engine.state import TrainState, weights_of
+from jaxnet.engine.state import weights_of
+from jaxnet.engine.weights import live
 from jaxnet.reports.averages import by_name
-from jaxnet.reports.history import EarlyStopping, Report
+from jaxnet.reports.history import EarlyStopping, Report, validation_columns
 from jaxnet.training.step import TrainStep
 from jaxnet.tree import PyTree
-
-
-def as_stored(settings: Checkpoints, start: PyTree) -> PyTree:
-    """Give frozen leaves whole moments, if the folder's run has them. Earlier versions of jaxnet always kept them."""
-    if not isinstance(start, TrainState) or not spared(start.opt_state, start.params):
-        return start
-    ours = state_facts(start)["optimiser"]
-    for path in Path(settings.folder).expanduser().glob("*-*.safetensors"):
-        with suppress(DamagedFile, KeyError, TypeError):  # Opening the folder says what is wrong with it.
-            same = read_metadata(path)["identity"]["facts"]["optimiser"] == ours
-            return start if same else start.replace(opt_state=with_moments(start.opt_state, start.params))
-    return start
 
 
 def open_folder(
@@ -43,7 +29,7 @@ def open_folder(
     step: Step,
     runner: BlockRunner,
     feed: Feed,
-    validation: Feed | None,
+    validation: Mapping[str, Feed],
     early_stopping: EarlyStopping | None,
     every: int | None,
     placement: Placement,
@@ -52,9 +38,15 @@ def open_folder(
     state = start.state
     facts = {f"setting {name}": value for name, value in (settings.identity or {}).items()} | state_facts(state)
     facts["early stopping"] = early_stopping and [early_stopping.monitor, early_stopping.mode]
+    if judge := settings.judge:
+        if early_stopping and replace(early_stopping, patience=judge.patience) != judge:
+            raise ValueError(
+                f"A run has one best state, but early stopping monitors {early_stopping.monitor!r} and the checkpoints "
+                f"{judge.monitor!r}. Leave monitor and mode out of Checkpoints."
+            )
+        facts["monitor"] = [judge.monitor, judge.mode]
     data = [Data("data", feed, start.epoch)]
-    if validation:
-        data.append(Data("validation data", validation, 0))
+    data += [Data(f"validation data {name}".strip(), each, 0) for name, each in validation.items()]
     arithmetic = None
     if settings.identity is None:
         block = feed.block_at(start.epoch, 0)
@@ -65,22 +57,32 @@ def open_folder(
             batches={each.name: shapes_of(each.first_batch()) for each in data},
             results=partial(_results, step),
             optimizer=step.optimizer if isinstance(step, TrainStep) else None,
+            trial=cache(partial(runner.trial, state, block)),
             step=partial(runner.run, block=block, start=0, stop=1),
             placement=placement,
         )
     identity = Identity(facts, state, data, arithmetic, every if early_stopping else None)
-    return CheckpointFolder(settings, identity, placement)
+    return CheckpointFolder(settings, identity, placement, _frozen_in(state, step))
+
+
+def _frozen_in(state: PyTree, step: Step) -> set[str]:
+    """Name the frozen params as a checkpoint does. Lookahead keeps two sets of them."""
+    if not isinstance(step, TrainStep):
+        return set()
+    roots = ["params"] if live(state.params) is state.params else ["params/fast", "params/slow"]
+    return {f"{root}/{path}".rstrip("/") for root in roots for path in step.frozen(state.params)}
 
 
 def _results(step: Step, state: PyTree, batches: Mapping[str, PyTree]) -> tuple[PyTree, dict[str, Any]]:
     if not isinstance(step, TrainStep):
         state, metrics = step(state, batches["data"])
         return state, by_name(metrics)
-    scores: Mapping[str, Any] = {}
-    if "validation data" in batches:
-        _, (_, scores) = step.objective(*weights_of(state), batches["validation data"], state.key, False)
+    scores = {}
+    for data in batches.keys() - {"data"}:
+        _, (_, found) = step.objective.at(state.step)(*weights_of(state), batches[data], state.key, False)
+        scores |= validation_columns(data.removeprefix("validation data").strip(), by_name(found))
     state, metrics = step.with_weights(state, batches["data"])
-    return state, by_name(metrics) | {f"val_{name}": score for name, score in by_name(scores).items()}
+    return state, by_name(metrics) | scores
 
 
 def stops_at(early_stopping: EarlyStopping, reports: list[Report]) -> float:

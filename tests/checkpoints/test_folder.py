@@ -206,7 +206,7 @@ def test_any_error_while_saving_has_the_state(tmp_path):
         return w + 1, {}
 
     with pytest.MonkeyPatch.context() as broken, pytest.raises(MemoryError) as caught:
-        broken.setattr("safetensors.numpy.save", Mock(side_effect=MemoryError))
+        broken.setattr("jaxnet.checkpoints.tensors.pieces", Mock(side_effect=MemoryError))
         jn.loop(step, 0.0, NUMBERS, checkpoint=tmp_path, progress=False)
     assert caught.value.state == 3
 
@@ -284,3 +284,18 @@ def test_a_stored_folder_of_each_format_resumes(same, tmp_path, version):
     state, history = stored_run(tmp_path / "run", 8)
     assert history["step"] == [4, 5, 8]
     same(state, stored_run(None, 8)[0], 1e-6)
+
+
+def test_the_best_is_judged_by_any_column_without_stopping(tmp_path):
+    def step(w, x):
+        return w + 1, {"loss": -w, "score": -jnp.abs(w - 2)}
+
+    run = partial(jn.loop, step, 0.0, NUMBERS, steps=9, every=1, progress=False)
+    folder = jn.Checkpoints(tmp_path, monitor="score", mode="max")
+    assert run(checkpoint=folder)[0] == 9 and jn.load(folder.best()) == 3
+    with pytest.raises(ValueError, match="its monitor is"):
+        run(checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="one best state"):
+        run(checkpoint=folder, early_stopping=jn.EarlyStopping(monitor="loss"))
+    with pytest.raises(ValueError, match="lower or a higher score"):
+        jn.Checkpoints(tmp_path, monitor="score")

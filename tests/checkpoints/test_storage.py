@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 import jaxnet as jn
-from jaxnet.checkpoints import storage
+from jaxnet.checkpoints import atomic, storage, tensors
 
 DTYPES = ["bool", "uint8", "int16", "int32", "int64", "uint64", "float16", "bfloat16", "float32", "float64"]
 DTYPES += ["complex64", "complex128", "float8_e4m3fn"]
@@ -209,7 +209,7 @@ def test_mutated_bytes_give_the_right_value_or_an_error_that_names_the_file(path
         path.write_bytes(content)
         try:
             loaded, metadata = jn.load(path), storage.read_metadata(path)
-        except storage.DamagedFile as error:
+        except tensors.DamagedFile as error:
             assert str(path) in str(error)
             refused += 1
         else:
@@ -219,9 +219,9 @@ def test_mutated_bytes_give_the_right_value_or_an_error_that_names_the_file(path
 
 def test_a_newer_format_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 3)
-        jn.save(path, np.ones(1), "long" * 2**19)
-    with pytest.raises(ValueError, match="weights.safetensors has format 3.*Upgrade"):
+        patch.setattr(tensors, "FORMAT", 4)
+        storage.begin_saving(path, np.ones(1), None, {"frozen": {"leaves": {}}})()
+    with pytest.raises(ValueError, match="weights.safetensors has format 4.*Upgrade"):
         jn.load(path)
 
 
@@ -284,16 +284,16 @@ def test_what_a_killed_write_left_is_removed_and_nothing_else(path, monkeypatch)
     with monkeypatch.context() as killed:
         killed.setattr(Path, "replace", lambda *_: None)
         killed.setattr(Path, "unlink", lambda *_, **__: None)
-        storage.write_atomically(path, b"abc")
+        atomic.write_atomically(path, b"abc")
     assert len(list(path.parent.iterdir())) == 2
-    storage.remove_unfinished(path.parent)
+    atomic.remove_unfinished(path.parent)
     assert [file.name for file in path.parent.iterdir()] == [".notes.tmp"]
 
 
 def test_a_write_syncs_the_content_before_the_rename_and_the_folder_after(path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor), path.exists())))
-    storage.write_atomically(path, b"abc")
+    atomic.write_atomically(path, b"abc")
     (file, visible_early), (folder, visible_late) = synced
     assert (file.st_size, visible_early) == (3, False)
     assert (folder.st_ino, visible_late) == (path.parent.stat().st_ino, True)
