@@ -25,6 +25,7 @@ PEERS := .venv-peers
 OLDER := .venv-peers-3.14
 ORACLES := .venv-oracles
 COMPILER := .venv-cuda
+ON_EIGHT := $(addprefix tests/devices/test_,placement.py explicit.py sharding.py)
 comma := ,
 # The peers that have no build for Python 3.15 get an environment of their own, where there is a Python for it.
 WITH_OLDER = $(shell $(OLDER_PYTHON) -c '' 2>/dev/null && echo $(OLDER)/.installed)
@@ -33,7 +34,7 @@ EXTRAS := all$(if $(filter cpu,$(ACCELERATOR)),,$(comma)$(ACCELERATOR))
 # Quoted for the shell, so that a path with spaces or quotes stays one word.
 quoted = '$(subst ','\'',$(1))'
 
-.PHONY: help train test test-slow test-interop test-peers lint docs experiment bench bench-pretrained bench-pipeline bench-wide gpu-analyse gpu-check clean
+.PHONY: help train test test-slow test-interop test-peers lint docs experiment bench bench-sweep bench-pretrained bench-pipeline bench-memory bench-wide gpu-analyse gpu-check clean
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed 's/:.*## /|/' | awk -F '|' '{printf "  %-17s %s\n", $$1, $$2}'
@@ -42,11 +43,12 @@ train: $(RUNTIME) ## Train a model: make train DATA=mnist ARGS="--model cnn --ep
 	$(BIN)/jaxnet train $(call quoted,$(value DATA)) $(ARGS)
 
 test: $(TOOLS) ## Run the tests and the docstring examples
-	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not peers and not older_peers and not slow' --ignore tests/devices/test_placement.py $(ARGS)
-	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q tests/devices/test_placement.py
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not peers and not older_peers and not slow' $(addprefix --ignore ,$(ON_EIGHT)) $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -m 'not slow' $(ON_EIGHT)
 
 test-slow: $(TOOLS) ## Run the longer tests and whole programs: manual, notebooks, experiments, kills, many hosts
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(addprefix --ignore ,$(ON_EIGHT)) $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/pytest -q -m slow $(ON_EIGHT)
 
 test-interop: $(PEERS)/.installed $(WITH_OLDER) ## Check with PyTorch, TensorFlow, Flax, Equinox and Grain, the manual's examples too
 	$(PEERS)/bin/pytest -q -m peers --ignore tests/models
@@ -70,15 +72,21 @@ experiment: $(RUNTIME) ## Run a script from experiments/: make experiment NAME=s
 		|| { echo "NAME must be one of:" $(basename $(notdir $(wildcard experiments/[a-z]*.py))); exit 2; }
 	$(BIN)/python experiments/$(call quoted,$(NAME)).py $(ARGS)
 
-bench: $(PEERS)/.installed $(WITH_OLDER) ## Time the five workloads beside the peers, and without ARGS the pretrained models too
+bench: $(PEERS)/.installed $(WITH_OLDER) ## Time the five workloads beside the peers, and without ARGS sweeps and pretrained models too
 	$(PEERS)/bin/python experiments/benchmarks/train.py $(older) $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-pretrained)
+	$(if $(ARGS),,$(MAKE) bench-sweep bench-pretrained)
+
+bench-sweep: $(PEERS)/.installed ## Time a sweep of 32 runs beside PyTorch, one run after another and under torch.vmap
+	$(PEERS)/bin/python experiments/benchmarks/sweep.py $(ARGS)
 
 bench-pretrained: $(ORACLES)/.installed ## Time fine-tuning, generation and loading beside transformers and PEFT
 	$(ORACLES)/bin/python experiments/benchmarks/pretrained.py $(ARGS)
 
 bench-pipeline: $(PEERS)/.installed $(WITH_OLDER) ## Time the input pipeline beside tf.data, PyTorch and Grain
 	$(PEERS)/bin/python experiments/benchmarks/pipeline.py $(older) $(ARGS)
+
+bench-memory: $(PEERS)/.installed ## Measure peak memory at 100 MB and 1 GB of params, beside plain JAX and PyTorch
+	$(PEERS)/bin/python experiments/benchmarks/memory.py $(ARGS)
 
 bench-wide: $(PEERS)/.installed ## Time other shapes and the other entry points beside PyTorch
 	$(PEERS)/bin/python experiments/benchmarks/wide.py $(ARGS)

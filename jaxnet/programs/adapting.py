@@ -21,6 +21,14 @@ def options_for(jaxpr: core.Jaxpr, devices: int | None = None) -> dict[str, Any]
     return offered("compiler_options")(largest, devices or jax.device_count()) or {}
 
 
+def bytes_computed(jaxpr: core.Jaxpr) -> int:
+    """Add up the values that a program computes. The compiler never stores many of them."""
+    shapes = (
+        var.aval for equation in _equations(jaxpr) if equation.primitive.name not in _CALLS for var in equation.outvars
+    )
+    return sum(bytes_in(x) for x in shapes if isinstance(x, jax.core.ShapedArray))
+
+
 def suits_a_loop(jaxpr: core.Jaxpr) -> bool:
     """Tell whether a program runs about as fast inside a compiled loop as outside one."""
     slow = offered("slow_in_a_loop")

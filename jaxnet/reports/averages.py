@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.tallies import finished
 from jaxnet.tree import PyTree, named_leaves
 
 
@@ -31,6 +32,14 @@ class Sum(Mean):
     @classmethod
     def of(cls, means: Sequence[Mean]) -> "Sum":
         return cls(jnp.array([mean.value for mean in means]), jnp.array([mean.weight for mean in means], float))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pooled(Mean):
+    """Several means along the last axis, to which a formula of `tallies` is applied once they cover all batches."""
+
+    formula: str = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +72,8 @@ def weighted(metric: Any, rows: int) -> Mean:
 
 def plain_values(metrics: PyTree) -> PyTree:
     def plain(metric: Any) -> Any:
+        if isinstance(metric, Pooled):
+            return finished(metric.formula, metric.value)
         return metric.value.sum(-1) if isinstance(metric, Sum) else weighted(metric, 1).value
 
     return jax.tree.map(plain, metrics, is_leaf=is_metric)
@@ -75,10 +86,14 @@ def counted_steps(metrics: Mapping[str, Any]) -> np.ndarray | bool:
 
 @dataclass(frozen=True)
 class Totals:
-    """The weighted sum and the weight of each metric since the last report, as JSON can hold them."""
+    """The weighted sum, the weight and any formula of each metric since the last report, as JSON can hold them.
+
+    With `runs`, each step's metrics have an entry for each of so many runs, and so have the means.
+    """
 
     steps: int = 0
-    sums: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    sums: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    runs: int | None = None
 
     def add(self, metrics: Mapping[str, Any], steps: int, rows: int) -> "Totals":
         """Add `steps` batches of `rows` rows each. Metrics hold one entry per step."""
@@ -87,26 +102,31 @@ class Totals:
             mean = weighted(metric, rows)
             values = np.asarray(mean.value, np.float64)
             weights = np.asarray(mean.weight, np.float64)
-            weights = np.broadcast_to(weights, values.shape if isinstance(mean, Sum) else steps)
+            each = steps if self.runs is None else (steps, self.runs)
+            weights = np.broadcast_to(weights, values.shape if isinstance(mean, Sum) else each)
             if not isinstance(mean, Skipped):
-                weights = (weights.T * counted).T
-            total, weight = sums.get(name, (0.0, 0.0))
+                weights = (weights.T * np.transpose(counted)).T
+            total, weight = sums.get(name, (0.0, 0.0))[:2]
             terms = (np.where(weights.T == 0, 0, values.T) * weights.T).T
-            sums[name] = (_add_in_order(total, terms), _add_in_order(weight, weights))
-        return Totals(self.steps + steps, sums)
+            formula = [mean.formula] if isinstance(mean, Pooled) else []
+            sums[name] = (_add_in_order(total, terms), _add_in_order(weight, weights), *formula)
+        return Totals(self.steps + steps, sums, self.runs)
 
     def means(self) -> dict[str, Any]:
         """Return each metric's mean, the loss first."""
-        means = {name: _mean(total, weight) for name, (total, weight) in self.sums.items()}
+        means = {
+            name: [_mean(*own, *parts[2:]) for own in zip(*parts[:2], strict=True)] if self.runs else _mean(*parts)
+            for name, parts in self.sums.items()
+        }
         return dict(sorted(means.items(), key=lambda item: (item[0] != "loss", item[0])))
 
 
-def _mean(total: Any, weight: Any) -> Any:
+def _mean(total: Any, weight: Any, formula: str | None = None) -> Any:
     with np.errstate(invalid="ignore"):
         mean = np.divide(total, weight)
     if np.ndim(weight):  # The terms of a `Sum`. One that has had no weight adds nothing, as in a step.
         mean = mean.sum(where=np.not_equal(weight, 0) | (not np.any(weight)))
-    return mean.tolist()
+    return (finished(formula, mean) if formula else mean).tolist()
 
 
 def _add_in_order(total: Any, terms: np.ndarray) -> Any:

@@ -20,9 +20,9 @@ class Progress:
         if self._shown and (sys.stdout.isatty() or "ipykernel" in sys.modules):
             self._bar = tqdm(initial=done, total=total, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
 
-    def advance(self, steps: int, totals: Totals) -> None:
+    def advance(self, steps: int, totals: Totals | None = None) -> None:
         if self._bar is not None:
-            losses = {name: value for name, value in totals.means().items() if name.endswith("loss")}
+            losses = {name: value for name, value in (totals or Totals()).means().items() if name.endswith("loss")}
             self._bar.set_postfix_str(one_line(losses), refresh=False)
             self._bar.update(steps)
 

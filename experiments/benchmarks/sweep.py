@@ -1,0 +1,172 @@
+"""Time a sweep of 32 runs beside PyTorch, one run after another and under torch.vmap, on the CPU and taking turns.
+
+python experiments/benchmarks/sweep.py [tiny mlp cnn] [--rounds 3]
+
+The runs are 8 learning rates times 4 seeds, with Adam at batch 64. All contenders start from the same weights and read
+the same batches. jaxnet's time is that of a whole call of `jn.sweep`, which also builds and traces. PyTorch's is that
+of the first epoch's steps alone.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+import torch
+from torch.nn import functional
+
+import jaxnet as jn
+from jaxnet import nn
+
+RATES, SEEDS, BATCH = np.geomspace(1e-4, 3e-3, 8).tolist(), 4, 64
+
+type Weights = list[torch.Tensor]
+
+
+def dense(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    return functional.linear(functional.linear(x, *weights[:2]).relu_(), *weights[2:])
+
+
+def convolved(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    x = x.permute(0, 3, 1, 2)  # channels-last in memory
+    for at in (0, 2):
+        x = functional.max_pool2d(functional.conv2d(x, *weights[at : at + 2], padding=1).relu_(), 2)
+    return functional.linear(x.permute(0, 2, 3, 1).flatten(1), *weights[4:])
+
+
+class Workload(NamedTuple):
+    title: str
+    model: nn.Layer
+    forward: Callable[[Weights, torch.Tensor], torch.Tensor]
+    example: tuple[int, ...]
+    steps: int
+    epochs: int
+    goals: tuple[int, int]
+
+
+def mlp(width: int) -> nn.Layer:
+    return nn.Sequential(nn.Dense(width), jax.nn.relu, nn.Dense(10))
+
+
+POOLED = [layer for channels in (8, 16) for layer in (nn.Conv(channels, 3), jax.nn.relu, nn.MaxPool(2))]
+WORKLOADS = {
+    "tiny": Workload("64-64-10", mlp(64), dense, (64,), 200, 25, (10, 4)),
+    "mlp": Workload("784-128-10", mlp(128), dense, (784,), 100, 8, (2, 2)),
+    "cnn": Workload(
+        "conv 8, 16", nn.Sequential(*POOLED, nn.flatten, nn.Dense(10)), convolved, (28, 28, 1), 12, 6, (2, 2)
+    ),
+}
+
+
+def first_weights(workload: Workload, x: np.ndarray, seed: int) -> Weights:
+    """Return jaxnet's, in PyTorch's layout."""
+    weights = []
+    for layer in workload.model.init(jax.random.key(seed), x).values():
+        kernel, bias = torch.tensor(np.asarray(layer["kernel"])), torch.tensor(np.asarray(layer["bias"]))
+        if kernel.ndim == 4:
+            weights += [kernel.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last), bias]
+        else:
+            weights += [kernel.T.contiguous(), bias]
+    return weights
+
+
+def with_jaxnet(workload: Workload, x: np.ndarray, batches: jn.Dataset) -> list[float]:
+    def build(key: jax.Array, rate: float) -> tuple[Any, ...]:
+        return jn.supervised(workload.model, jn.losses.cross_entropy), workload.model.init(key, x), optax.adam(rate)
+
+    runs = jn.sweep(build, batches, {"rate": RATES}, seeds=SEEDS, epochs=workload.epochs, progress=False)
+    return [run.history["loss"][0] for run in runs]
+
+
+def one_by_one(
+    workload: Workload, starts: list[Weights], x: torch.Tensor, y: torch.Tensor, order: torch.Tensor
+) -> list[float]:
+    losses = []
+    for rate in RATES:
+        for start in starts:
+            weights, total = [weight.clone().requires_grad_() for weight in start], torch.zeros(())
+            optimizer = torch.optim.Adam(weights, rate, fused=True)
+            for rows in order:
+                optimizer.zero_grad()
+                loss = functional.cross_entropy(
+                    workload.forward(weights, x.index_select(0, rows)), y.index_select(0, rows)
+                )
+                loss.backward()
+                optimizer.step()
+                total += loss.detach()
+            losses.append(total.item() / len(order))
+    return losses
+
+
+def under_vmap(
+    workload: Workload, starts: list[Weights], x: torch.Tensor, y: torch.Tensor, order: torch.Tensor
+) -> list[float]:
+    stacks = [torch.stack(column).requires_grad_() for column in zip(*starts * len(RATES), strict=True)]
+    # A group of parameters has one rate, so each rate gets views of its seeds' rows.
+    views = [stack.detach().split(SEEDS) for stack in stacks]
+    groups = [{"params": list(own), "lr": rate} for rate, own in zip(RATES, zip(*views, strict=True), strict=True)]
+    optimizer, total = torch.optim.Adam(groups, fused=True), torch.zeros(len(RATES) * SEEDS)
+    losses_of = torch.vmap(
+        lambda weights, x, y: functional.cross_entropy(workload.forward(weights, x), y), (0, None, None)
+    )
+    for rows in order:
+        losses = losses_of(stacks, x.index_select(0, rows), y.index_select(0, rows))
+        for parts, grad in zip(views, torch.autograd.grad(losses.sum(), stacks), strict=True):
+            for part, rows_of_grad in zip(parts, grad.contiguous().split(SEEDS), strict=True):
+                part.grad = rows_of_grad
+        optimizer.step()
+        total += losses.detach()
+    return (total / len(order)).tolist()
+
+
+def race(workload: Workload, rounds: int) -> None:
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=workload.steps * BATCH)
+    x = (rng.normal(size=(len(y), *workload.example)) + 0.2 * rng.normal(size=(10, *workload.example))[y]).astype("f4")
+    batches = jn.Dataset.from_arrays((x, y)).shuffle(seed=0).batch(BATCH)
+    starts = [first_weights(workload, x[:1], seed) for seed in range(SEEDS)]
+    tensors = [torch.from_numpy(array) for array in (x, y, np.concatenate(list(batches.row_blocks(0))))]
+    contenders = [
+        (partial(with_jaxnet, workload, x[:1], batches), workload.epochs),
+        *((partial(train, workload, starts, *tensors), 1) for train in (one_by_one, under_vmap)),
+    ]
+    seconds, losses = [list[float]() for _ in contenders], []
+    for _ in range(1 + rounds):  # The first round compiles and warms up.
+        for (train, _), taken in zip(contenders, seconds, strict=True):
+            began = time.perf_counter()
+            losses.append(train())
+            taken.append(time.perf_counter() - began)
+    np.testing.assert_allclose(losses, [losses[0]] * len(losses), rtol=2e-3, err_msg="The contenders' losses differ.")
+    medians = [statistics.median(taken[1:]) for taken in seconds]
+    steps = [len(RATES) * SEEDS * workload.steps * epochs for _, epochs in contenders]
+    ours, *theirs = (1e6 * median / count for median, count in zip(medians, steps, strict=True))
+    columns = [
+        f"{peer:8,.0f} µs {peer / ours:5.1f}× of {goal:<2}" for peer, goal in zip(theirs, workload.goals, strict=True)
+    ]
+    call = (
+        f"{medians[0]:.1f} s for {workload.steps * workload.epochs:,} steps, and {seconds[0][0]:.1f} s the first time"
+    )
+    print(f"{workload.title:12}{ours:7,.0f} µs", *columns, call, sep="   ", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", choices=list(WORKLOADS), help="all by default")
+    parser.add_argument("--rounds", type=int, default=3, help="a time is the median of so many")
+    flags = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    print(
+        f"JAX {jax.__version__}, PyTorch {torch.__version__}. Times are per step of one run, with the speed and its goal."
+    )
+    print(f"{'jaxnet':>22}   {'PyTorch, one by one':>24}   {'torch.vmap':>24}   jaxnet's call")
+    for name in flags.workloads or WORKLOADS:
+        race(WORKLOADS[name], flags.rounds)
+
+
+if __name__ == "__main__":
+    main()
