@@ -3,12 +3,12 @@
 __lazy_modules__ = ["jaxnet.cli", "jaxnet.cli.recipes", "jaxnet.datasets"]
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from jaxnet.cli import hardware, inspection, prediction, scoring, training
+from jaxnet.cli import hardware, inspection, prediction, runs, scoring, training
 from jaxnet.cli.recipes import Settings
 from jaxnet.datasets import load
 
@@ -33,6 +33,14 @@ Target = Annotated[str | None, Option(metavar="COLUMN", help="The column of a ta
 TaskOption = Annotated[
     Literal["multiclass", "binary", "regression"] | None, Option(help="By default, what the targets suggest.")
 ]
+Drop = Annotated[list[str] | None, Option(metavar="COLUMN", help="A column not to learn from; may be repeated.")]
+SplitBy = Annotated[
+    str | None, Option(metavar="COLUMN", help="Hold out the latest rows by a column of dates, or whole groups.")
+]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Whether a table has a row of names. Without one, columns count from 1."),
+]
 Size = Annotated[int | None, Option(min=1, help="The side to which a folder's images are resized.")]
 Device = Annotated[Literal["cpu", "gpu", "tpu"] | None, Option(help="By default the best kind that JAX sees.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds everything random but the choice of held-out rows.")]
@@ -56,6 +64,9 @@ def train(
     ] = None,
     target: Target = None,
     task: TaskOption = None,
+    drop: Drop = None,
+    split_by: SplitBy = None,
+    header: Header = None,
     size: Size = None,
     precision: Annotated[Literal["float32", "bfloat16"], Option(help="The dtype to compute in.")] = "float32",
     save_every: Annotated[float | None, Option(min=0, metavar="SECONDS", help="The time between checkpoints.")] = None,
@@ -70,8 +81,15 @@ def train(
 ) -> None:
     """Train a model, test it, and keep it in a run folder."""
     devices = hardware.start(device, hardware.Cluster(distributed, coordinator, processes, process_id))
-    data = load(source, target=target, task=task, size=size, validation=training.VALIDATION, standardize=True)
-    settings = Settings.suiting(data, model, epochs, batch_size, learning_rate, optimizer, seed, precision)
+    reading: dict[str, Any] = {"target": target, "task": task, "size": size}
+    reading |= {"drop": drop or [], "split_by": split_by, "header": header}
+    flags: dict[str, Any] = {"model": model, "epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    flags |= {"optimizer": optimizer, "seed": seed, "precision": precision}
+    if older := runs.older_run(out, source, reading, flags):
+        data, settings = older
+    else:
+        data = load(source, **reading, validation=runs.VALIDATION, standardize=True)
+        settings = Settings.suiting(data, **flags)
     training.train(data, settings, out, devices, fsdp=fsdp, save_every=save_every)
 
 
@@ -85,10 +103,14 @@ def evaluate(run: RunFolder, source: DataArgument, device: Device = None) -> Non
 def predict(
     run: RunFolder,
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Images or folders of them, tables, or arrays.")],
+    ids: Annotated[
+        list[str] | None, Option("--id", metavar="COLUMN", help="A column to copy to the output; may be repeated.")
+    ] = None,
+    probabilities: Annotated[bool, Option("--probabilities", help="Add a column for each class.")] = False,
     device: Device = None,
 ) -> None:
     """Print a run's predictions as CSV, after repeating its preprocessing."""
-    prediction.predict(run, files, hardware.start(device))
+    prediction.predict(run, files, ids or [], probabilities, hardware.start(device))
 
 
 @app.command()
@@ -107,9 +129,19 @@ def sample(
 
 
 @app.command()
-def inspect(source: DataArgument = "digits", target: Target = None, task: TaskOption = None, size: Size = None) -> None:
+def inspect(
+    source: DataArgument = "digits",
+    target: Target = None,
+    task: TaskOption = None,
+    drop: Drop = None,
+    split_by: SplitBy = None,
+    header: Header = None,
+    size: Size = None,
+) -> None:
     """Show the shapes, dtypes and class counts of some data, and a sample."""
-    print(*inspection.overview(source, target, task, size), sep="\n")
+    print(
+        *inspection.overview(source, target, header, task=task, drop=drop or [], split_by=split_by, size=size), sep="\n"
+    )
 
 
 @app.command()

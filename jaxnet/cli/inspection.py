@@ -1,6 +1,7 @@
 """`jaxnet inspect`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +12,17 @@ from jaxnet.datasets.files import suffix
 from jaxnet.datasets.opening import existing
 from jaxnet.datasets.tables import parsing
 from jaxnet.datasets.tables.cells import Cells, categories_of
-from jaxnet.datasets.tables.columns import drop_rows_without_data
-from jaxnet.dtypes import Task
+from jaxnet.datasets.tables.features import kind_of, width_of
+from jaxnet.datasets.tables.rows import drop_rows_without_data
 
 _MOST_LINES = 30
 
 
-def overview(source: str, target: str | None, task: Task | None, size: int | None) -> list[str]:
+def overview(source: str, target: str | None, header: bool | None, **options: Any) -> list[str]:
     """Describe data as `jaxnet train` would see it; a table with no target yet, by its columns."""
-    if target is None and suffix(source) in parsing.SUFFIXES:
-        return list(_columns(parsing.read_cells(existing(source), [])))
-    data = jn.datasets.load(source, target=target, task=task, size=size)
+    if target is None and (suffix(source) in parsing.SUFFIXES or header is not None):
+        return list(_columns(parsing.read_cells(existing(source), [], header)))
+    data = jn.datasets.load(source, target=target, header=header, **options)
     return [str(data), *data.notes, *_shapes(data), *_targets(data), "Sample:", _sample(data)]
 
 
@@ -30,8 +31,11 @@ def _shapes(data: Data) -> Iterator[str]:
         named = {"tokens": arrays} if data.encoding.kind == "text" else dict(zip("xy", arrays, strict=True))
         yield f"{part}: " + ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in named.items())
     if data.encoding.columns:
-        kinds = {c["name"]: f"{len(c['categories'])} categories" for c in data.encoding.columns if "categories" in c}
-        yield "Columns: " + listed([f"{c['name']} ({kinds.get(c['name'], 'number')})" for c in data.encoding.columns])
+        described = [
+            f"{c['name']} ({kind_of(c)}{f', {width_of(c)} features' * (width_of(c) > 1)})"
+            for c in data.encoding.columns
+        ]
+        yield f"Columns: {listed(described)}"
 
 
 def _targets(data: Data) -> Iterator[str]:

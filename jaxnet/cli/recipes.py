@@ -33,6 +33,8 @@ _RECIPES = {
     "gpt": Recipe(16, 2e-3, 2, 500),
     "lstm": Recipe(32, 1e-2, 4, 500),
 }
+FORMAT = 2
+"""Of new run folders. A run keeps its format, and is built and trained as runs of that format were."""
 _MOST_EPOCHS = 40
 _SGD_FACTOR = 15
 
@@ -48,6 +50,7 @@ class Settings:
     optimizer: str
     seed: int
     precision: str
+    format: int = FORMAT
 
     def __str__(self) -> str:
         return (

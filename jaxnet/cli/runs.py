@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ import jaxnet as jn
 from jaxnet.checkpoints import storage
 from jaxnet.checkpoints.folder import lock
 from jaxnet.cli.networks import build, example_input
-from jaxnet.cli.recipes import Settings
+from jaxnet.cli.recipes import FORMAT, Settings
 from jaxnet.datasets import Data, Encoding
+from jaxnet.datasets.tables.delimited import name_key
 from jaxnet.tree import PyTree
 
-FORMAT = 1
+VALIDATION = 0.1
 CONFIG, MODEL, METRICS, CHECKPOINTS = "config.json", "model.safetensors", "metrics.json", "checkpoints"
 _RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", "curves.png", "confusion.png", "mistakes.png")
 
@@ -47,13 +48,44 @@ class TrainedModel:
 
 def config_of(data: Data, settings: Settings) -> dict[str, Any]:
     """Describe a run for `config.json`."""
-    return {"format": FORMAT, "data": data.name, **asdict(settings), "encoding": data.encoding.to_dict()}
+    return {"format": settings.format, "data": data.name, **asdict(settings), "encoding": data.encoding.to_dict()}
 
 
 def identity(settings: Settings, encoding: Encoding) -> dict[str, Any]:
     """Return what two commands must share to be one run, by the names that a refusal gives. Epochs may differ."""
-    flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(settings).items() if name != "epochs"}
+    chosen = {name: value for name, value in asdict(settings).items() if name not in ("epochs", "format")}
+    # Stored checkpoints hold this dict, so a flag that came after format 1 is listed only where it is set.
+    chosen |= {"split_by": encoding.split_by} if encoding.split_by else {}
+    flags = {f"--{name.replace('_', '-')}": value for name, value in chosen.items()}
     return {"--target": (encoding.target or "").casefold(), "--task": encoding.task, "data": encoding.checksum, **flags}
+
+
+def older_run(
+    folder: Path | None, source: str, reading: dict[str, Any], flags: dict[str, Any]
+) -> tuple[Data, Settings] | None:
+    """Return the data and settings to resume a run of an older format, whose defaults were not today's.
+
+    The data is read as the run read it, and the run's own settings stand in for the `flags` that are None.
+    """
+    if folder is None or not (folder / CONFIG).exists() or _results(folder) == [Path(CONFIG)]:
+        return None
+    settings, encoding = _read_config(folder)
+    if settings.format == FORMAT:
+        return None
+    theirs = {"target": encoding.target, "task": encoding.task, "size": encoding.shape[0], "header": True}
+    for name, value in reading.items():
+        if value not in (None, []) and name_key(str(value)) != name_key(str(theirs.get(name))):
+            flag = f"--{name.replace('_', '-')}"
+            raise FileExistsError(
+                f"{folder} holds a different run: its {flag} differs. Use another --out, or delete it."
+            )
+    data = jn.datasets.load(source, like=encoding, validation=VALIDATION)
+    if data.encoding.checksum != encoding.checksum:
+        raise FileExistsError(f"{folder} holds a different run: its data is not this one's. Use another --out.")
+    given = {name: value for name, value in flags.items() if value is not None}
+    given |= {"model": flags["model"].lower()} if flags["model"] else {}
+    given |= {"batch_size": min(flags["batch_size"], len(data.train))} if flags["batch_size"] else {}
+    return data, replace(settings, **given)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -92,19 +124,22 @@ def claimed(folder: Path, data: Data, settings: Settings) -> Iterator[None]:
         yield
 
 
+def _results(folder: Path) -> list[Path]:
+    return [path.relative_to(folder) for pattern in _RESULTS for path in folder.glob(pattern)]
+
+
 def _refuse_another_run(folder: Path, data: Data, settings: Settings) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"--out must name a folder, but {folder} is a file.")
-    found = [path.relative_to(folder) for pattern in _RESULTS for path in folder.glob(pattern)]
-    if not found:
+    if not (found := _results(folder)):
         return
     if not (folder / CONFIG).exists():
         raise FileExistsError(f"{folder} holds {found[0]}, which is not from a run of this command. Use another --out.")
     theirs, ours = identity(*_read_config(folder)), identity(settings, data.encoding)
     differences = [
-        "data is not this one's" if name == "data" else f"{name} is {theirs[name]}, not {ours[name]}"
-        for name in ours
-        if ours[name] != theirs[name]
+        "data is not this one's" if name == "data" else f"{name} is {theirs.get(name)}, not {ours.get(name)}"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
     ]
     if differences and found != [Path(CONFIG)]:  # a run that failed before it saved anything has nothing to lose
         raise FileExistsError(

@@ -1,17 +1,21 @@
 """The loss and the scores of each task, and `jaxnet evaluate`."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxnet as jn
+from jaxnet.cli.prediction import probabilities
 from jaxnet.cli.runs import TrainedModel
 from jaxnet.datasets import Data, Encoding
 from jaxnet.tree import PyTree
 
 _VALUES_PER_BATCH = 2**17
+_MOST_CLASSES = 20
 
 
 def objective(model: jn.nn.Layer, encoding: Encoding) -> jn.Objective:
@@ -44,9 +48,51 @@ def test_scores(
     return {f"test_{name}": float(value) for name, value in scores.items()}
 
 
-def score_line(scores: dict[str, float]) -> str:
-    """Write scores on one line, under the names that `metrics.json` gives them."""
-    return "  ".join(f"{name} {value:{'.4f' if 0.01 < value < 1e6 else '.4g'}}" for name, value in scores.items())
+def test_outputs(run: TrainedModel, data: Data) -> np.ndarray | None:
+    """Return the model's outputs for the test part. Those for a text would be too many."""
+    if data.encoding.kind == "text":
+        return None
+    return jn.predict(run.model, run.params, data.arrays["test"][0], buffers=run.buffers)
+
+
+def context(data: Data, outputs: np.ndarray | None) -> dict[str, Any]:
+    """Return what a score must be read beside: that of a constant guess, and R², or recall per class and AUC."""
+    targets = {name: part if outputs is None else part[1] for name, part in data.arrays.items()}
+    y = targets.pop("test")
+    seen = np.concatenate(list(targets.values())) if len(data.train) else y
+    if data.task == "regression" and outputs is not None:
+        true, known, predicted = (data.encoding.decode_targets(v.reshape(len(v), -1)) for v in (y, seen, outputs))
+        baseline = {"baseline_rmse": math.sqrt(np.mean((true - known.mean(axis=0)) ** 2))}
+        if not np.ptp(true, axis=0).all():
+            return baseline
+        return baseline | {"test_r2": float(1 - np.mean(np.mean((true - predicted) ** 2, axis=0) / true.var(axis=0)))}
+    y, counts = y.astype(int), np.bincount(seen.astype(int), minlength=len(data.classes))
+    shares = np.maximum(counts, 0.5) / counts.sum()  # so that a class which training lacks has a finite loss
+    scores: dict[str, Any] = {"baseline_loss": float(-np.log(shares[y]).mean())}
+    scores["baseline_accuracy"] = float(np.mean(y == counts.argmax()))
+    if outputs is not None:
+        chances = probabilities(outputs)
+        hits, present = np.bincount(y, chances.argmax(axis=1) == y), np.bincount(y)
+        scores["test_recall"] = {data.classes[at]: float(hits[at] / present[at]) for at in np.flatnonzero(present)}
+        if len(data.classes) == 2 == np.count_nonzero(present):
+            from sklearn.metrics import roc_auc_score  # slow to import
+
+            scores["test_auc"] = float(roc_auc_score(y, outputs[:, -1] - outputs[:, :-1].sum(axis=1)))
+    return scores
+
+
+def report(scores: dict[str, float], beside: dict[str, Any]) -> Iterator[str]:
+    """Write scores under the names that `metrics.json` gives them, with the main ones last."""
+
+    def line(scores: dict[str, float]) -> str:
+        return "  ".join(f"{name} {v:{'.4f' if 0.01 < abs(v) < 1e6 else '.4g'}}" for name, v in scores.items())
+
+    yield line({name: value for name, value in beside.items() if name.startswith("baseline")}) + "  (a constant guess)"
+    if recall := beside.get("test_recall"):
+        lowest = sorted(recall, key=recall.get)[:_MOST_CLASSES]
+        title = "test_recall" + f" of the worst {_MOST_CLASSES} classes" * (len(recall) > _MOST_CLASSES)
+        yield f"{title}: " + line({name: value for name, value in recall.items() if name in lowest})
+    yield line({name: beside[name] for name in ("test_auc", "test_r2") if name in beside} | scores)
 
 
 def evaluate(folder: Path, source: str, devices: list[jax.Device]) -> None:
@@ -59,4 +105,4 @@ def evaluate(folder: Path, source: str, devices: list[jax.Device]) -> None:
         scope = f"The test part of {source}: {count}."
     else:
         scope = f"All of {source}: {count}. It is not the run's own data; any that the run was trained on count too."
-    print(scope, *data.notes, score_line(scores), sep="\n")
+    print(scope, *data.notes, *report(scores, context(data, test_outputs(run, data))), sep="\n")

@@ -15,8 +15,6 @@ from jaxnet.cli.recipes import Settings, training_batches
 from jaxnet.datasets import Data
 from jaxnet.devices.hosts import largest_on_any_host, leaving_if_a_host_is_lost, on_every_host
 
-VALIDATION = 0.1
-
 
 def train(
     data: Data, settings: Settings, out: Path | None, devices: list[jax.Device], *, fsdp: bool, save_every: float | None
@@ -63,10 +61,11 @@ def train(
         if jax.process_index() == 0:
             jn.save(folder / runs.MODEL, weights)
             runs.write_json(folder / runs.CONFIG, runs.config_of(data, settings))
-            metrics = {**scores, "train_seconds": seconds, "history": history}
-            runs.write_json(folder / runs.METRICS, metrics)
-            say(scoring.score_line(scores))
-            pictures.draw(folder, history, runs.TrainedModel(data.encoding, model, **weights), data)
+            outputs = scoring.test_outputs(runs.TrainedModel(data.encoding, model, **weights), data)
+            beside = scoring.context(data, outputs)
+            runs.write_json(folder / runs.METRICS, {**scores, **beside, "train_seconds": seconds, "history": history})
+            say(*scoring.report(scores, beside))
+            pictures.draw(folder, history, outputs, data)
         if jax.process_count() > 1:
             largest_on_any_host(0)  # no host ends well before the first has written
 

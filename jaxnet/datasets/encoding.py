@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxnet.datasets.examples import listed
+from jaxnet.datasets.examples import VERSION, listed
 from jaxnet.datasets.tables.cells import Cells, category_ids
-from jaxnet.datasets.tables.columns import Column, encode_columns
+from jaxnet.datasets.tables.features import Column, encode_columns
 from jaxnet.datasets.tasks import label_names
 from jaxnet.dtypes import Task, as_features, as_labels
 
@@ -31,6 +31,10 @@ class Encoding:
     scale: Any = None
     checksum: str = ""  # of the encoded examples, to know them again
     seed: int = 0  # that chose the held-out rows
+    split_by: str | None = None  # the column that chose them
+    width: int | None = None  # the number of columns, in a table without a header
+    depth: int = 16  # the bits in use, in images that are stored with more than 8
+    version: int = VERSION
 
     def __repr__(self) -> str:
         return f"Encoding({self.kind} of shape {self.shape}, {self.task})"
@@ -47,7 +51,7 @@ class Encoding:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Encoding":
         """Undo `to_dict`."""
-        return cls(**{**fields, "shape": tuple(fields["shape"]), "classes": tuple(fields["classes"])})
+        return cls(**{"version": 1, **fields, "shape": tuple(fields["shape"]), "classes": tuple(fields["classes"])})
 
     def encode_inputs(self, x: Cells | np.ndarray, notes: list[str]) -> np.ndarray:
         """Turn a table's cells or an array of examples into the model's inputs."""

@@ -8,6 +8,9 @@ import numpy as np
 
 from jaxnet.dtypes import Task
 
+VERSION = 2
+"""Of the rules by which files are read and split. An `Encoding` keeps its own, and so repeats what it first did."""
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -17,6 +20,7 @@ class Examples:
     task: Task | None = None  # where the format settles it
     classes: tuple[str, ...] = ()  # the names of numbered labels, where known
     notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of the encoding, to read other files in the same way
 
 
 def checked_pair(x: np.ndarray, y: np.ndarray, x_name: object, y_name: object) -> tuple[np.ndarray, np.ndarray]:

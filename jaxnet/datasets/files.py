@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import math
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -37,14 +38,19 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
             raise ValueError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Open UTF-8 text, with or without a byte-order mark, and with any line ends."""
+def open_text(path: Path) -> io.TextIOWrapper:
+    """Open text in UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    import charset_normalizer  # as pooch: training from arrays works without it
+
+    content = bytearray()
     with open_bytes(path) as file:
-        try:
-            yield io.TextIOWrapper(file, encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
+        while piece := file.read(2**24):
+            content += piece
+            check_size(path, len(content))
+    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+    if text is None:
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it again as UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(str(text).encode()), encoding="utf-8")
 
 
 def check_size(path: Path, size: int, fix: str = "Give larger data to Dataset.from_arrays as an np.memmap.") -> None:

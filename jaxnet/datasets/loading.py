@@ -1,23 +1,30 @@
 """`load`: read, hold out, and encode by what the training part alone shows."""
 
 import os
+import shlex
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxnet.datasets import opening, tasks
+from jaxnet.datasets import opening, splitting, tasks
 from jaxnet.datasets.encoding import Encoding
-from jaxnet.datasets.examples import Examples
+from jaxnet.datasets.examples import Examples, listed
 from jaxnet.datasets.readers import text
 from jaxnet.datasets.statistics import fit_encoding
 from jaxnet.datasets.tables.cells import Cells
+from jaxnet.datasets.tables.columns import choose_columns, giveaways
+from jaxnet.datasets.tables.delimited import name_key
+from jaxnet.datasets.tables.features import Column
+from jaxnet.datasets.tables.parsing import find_columns
 from jaxnet.dtypes import Task
 from jaxnet.errors import positive_int
 from jaxnet.pipeline import Dataset
+from jaxnet.pipeline.sources import AsInt32
 
 TEST_FRACTION, TEXT_TEST_FRACTION = 0.2, 0.1
 
@@ -35,6 +42,8 @@ class Data:
     encoding: Encoding
     notes: tuple[str, ...]
     """What was dropped, skipped or assumed, a line each."""
+    _cells: Cells | None = None
+    _rows: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         is_text = self.encoding.kind == "text"
@@ -53,6 +62,13 @@ class Data:
     def classes(self) -> tuple[str, ...]:
         """The names of the classes in the order of their ids; for a text, its characters."""
         return self.encoding.classes
+
+    def column(self, name: str, part: str = "train") -> np.ndarray:
+        """Return a table's column as it is written, with a string for each row of a part."""
+        if self._cells is None:
+            raise TypeError(f"column is for tables, but {self.name} holds {self.encoding.kind}.")
+        (at,) = find_columns(self._cells.path, self._cells.names, [name])
+        return self._cells.written(at)[self._rows[part]]
 
     def encode(self, characters: str) -> np.ndarray:
         """Turn text into tokens."""
@@ -73,6 +89,9 @@ def load(
     *,
     target: str | None = None,
     task: Task | None = None,
+    drop: str | Sequence[str] = (),
+    split_by: str | None = None,
+    header: bool | None = None,
     size: int | Sequence[int] | None = None,
     context: int = 64,
     validation: float = 0.0,
@@ -87,6 +106,9 @@ def load(
             `.txt` file; or a folder of IDX files, CIFAR-10 batches, or images with one sub-folder per class.
         target: The column of a table to predict.
         task: Overrides the task that the targets suggest.
+        drop: Columns of a table not to learn from.
+        split_by: A column of dates, whose latest rows are held out, or one that names groups, which stay whole.
+        header: Whether a table has a row of names. Without one, its columns are "1", "2" and so on.
         size: The side, or the height and width, to which a folder's images are resized.
         context: The length of a text's windows.
         validation: The fraction of the training part to set aside, before any statistic is taken or window cut.
@@ -103,58 +125,75 @@ def load(
         raise ValueError(f"validation must be a fraction from 0 to below 1, but got {validation!r}.")
     if like is not None:
         target, task, seed = like.target, like.task, like.seed
-    examples = opening.read(source, target, task, size, like)
+    examples = opening.read(source, target, task, size, header, like)
     with opening.blaming(source):
-        if isinstance(examples, str):
+        if like is None and target is None and (drop or split_by or header is not None):
+            raise ValueError("drop, split_by and header are for a table with a target.")
+        if isinstance(examples, Path):
             if task not in (None, "multiclass") or (like and like.kind != "text"):
                 raise ValueError("a text serves only to predict its next character.")
             context = like.shape[0] if like else positive_int("context", context)
             return _text_data(str(source), examples, context, validation, like)
         parts = {name: (x, tasks.tidy_targets(y, task or examples.task)) for name, (x, y) in examples.parts.items()}
-        examples = replace(examples, parts=parts)
+        examples, notes = replace(examples, parts=parts), examples.notes
         x, y = parts["train"]
-        task = task or examples.task or tasks.infer_task(y, isinstance(x, Cells))
+        cells = x if isinstance(x, Cells) else None
+        task = task or examples.task or tasks.infer_task(y, cells is not None)
+        if like is not None and cells is not None:  # other data need not have that column
+            split_by = like.split_by if like.split_by and name_key(like.split_by) in map(name_key, x.names) else None
+        split_notes: list[str] = []
+        groups = splitting.by_column(x, split_by, split_notes) if split_by else None
         if like is None:
-            rows = _split(examples, task, validation, seed)
-            encoding = fit_encoding(examples, rows["train"], target, task, standardize)
+            left_out = [target or "", *([drop] if isinstance(drop, str) else drop)]
+            left_out += [split_by] if split_by and groups and not groups.in_order else []  # its values will be new
+            columns = [] if cells is None else choose_columns(cells, left_out, notes)
+            rows = _split(examples, task, validation, seed, groups, columns, split_notes)
+            encoding = fit_encoding(examples, rows["train"], columns, task, standardize)
+            encoding = replace(encoding, target=target, split_by=groups.column if groups else None, **examples.facts)
+            if cells is not None and (leaks := giveaways(cells, columns, y, rows["train"], task == "regression")):
+                notes.append(
+                    f"{'Each of ' * (len(leaks) > 1)}{listed(leaks)} alone gives the target away. If it will not be "
+                    f"known when you predict, leave it out with --drop {shlex.quote(leaks[0])}."
+                )
         else:
             encoding = like
         arrays = {
-            name: (encoding.encode_inputs(x, examples.notes), encoding.encode_targets(y))
-            for name, (x, y) in parts.items()
+            name: (encoding.encode_inputs(x, notes), encoding.encode_targets(y)) for name, (x, y) in parts.items()
         }
-        checksum = _checksum(array for part in arrays.values() for array in part)
-        if like is not None:
-            is_new = checksum != like.checksum and "test" not in parts
-            everything = {"train": np.arange(0), "test": np.arange(len(y))}
-            rows = everything if is_new else _split(examples, task, validation, seed)
+        checksum = _checksum([*(array for part in arrays.values() for array in part), *(groups or ())[:1]])
+        if like is not None and checksum != like.checksum and "test" not in parts:
+            rows, split_notes = {"train": np.arange(0), "test": np.arange(len(y))}, []
+        elif like is not None:
+            groups = splitting.Groups(np.arange(len(y))) if like.version == 1 else groups
+            rows = _split(examples, task, validation, seed, groups, like.columns, split_notes)
     x, y = arrays["train"]
     arrays |= {name: (x[chosen], y[chosen]) for name, chosen in rows.items() if len(chosen) < len(y) or name != "train"}
     datasets = {name: Dataset.from_arrays(part) for name, part in arrays.items()}
-    return _data(str(source), datasets, arrays, replace(encoding, checksum=checksum, seed=seed), examples.notes)
+    data = _data(str(source), datasets, arrays, replace(encoding, checksum=checksum, seed=seed), notes + split_notes)
+    return replace(data, _cells=cells, _rows=rows)
 
 
-def _split(examples: Examples, task: Task, validation: float, seed: int) -> dict[str, np.ndarray]:
-    """Deal the rows of the files' training part out to the parts that the files lack, keeping the classes' shares."""
-    y = examples.parts["train"][1]
+def _split(
+    examples: Examples,
+    task: Task,
+    validation: float,
+    seed: int,
+    groups: splitting.Groups | None,
+    columns: list[Column],
+    notes: list[str],
+) -> dict[str, np.ndarray]:
+    """Deal the rows of the files' training part out to the parts that the files lack."""
+    x, y = examples.parts["train"]
+    fractions = {"test": TEST_FRACTION, "validation": validation}
+    if not (fractions := {name: share for name, share in fractions.items() if share and name not in examples.parts}):
+        return {"train": np.arange(len(y))}
     labels = None if task == "regression" else np.unique(y, return_inverse=True)[1]
-    rows = {"train": np.arange(len(y))}
-    for name, fraction in (("test", TEST_FRACTION), ("validation", validation)):
-        if fraction and name not in examples.parts:
-            left = rows["train"]
-            if len(left) < 2:
-                raise ValueError(f"too few examples ({len(y)}) to hold out a {name} part.")
-            stratify = None if labels is None else labels[left]
-            held, _ = Dataset.from_arrays(left).split(fraction, seed=seed, stratify=stratify)
-            rows[name] = np.sort(next(iter(held.batch(len(left)))))
-            rows["train"] = np.setdiff1d(left, rows[name], assume_unique=True)
-    return rows
+    return splitting.split(groups or splitting.equal_rows(x, columns, notes), labels, fractions, seed)
 
 
-def _text_data(name: str, characters: str, context: int, validation: float, like: Encoding | None) -> Data:
-    alphabet = like.classes if like else text.alphabet_of(characters)
-    tokens = text.encode(alphabet, characters)
-    encoding = Encoding("text", (context,), "multiclass", alphabet, checksum=_checksum([tokens]))
+def _text_data(name: str, path: Path, context: int, validation: float, like: Encoding | None) -> Data:
+    alphabet, tokens = text.read_tokens(path, like.classes if like else None)
+    encoding = Encoding("text", (context,), "multiclass", alphabet, checksum=_checksum(AsInt32(tokens).pieces()))
     is_new = like is not None and like.checksum != encoding.checksum
     held_out = {"test": 1.0} if is_new else {"test": TEXT_TEST_FRACTION, "validation": validation}
     if len(tokens) < (least := (context + 1) * (1 if is_new else 2 + bool(validation))):
@@ -166,7 +205,7 @@ def _text_data(name: str, characters: str, context: int, validation: float, like
             end = min(int(len(left) * (1 - fraction)), len(left) - context - 1)
             arrays["train"], arrays[part] = left[:end], left[end:]
     datasets = {
-        part: Dataset.from_tokens(tokens, context, stride=1 if part == "train" else context)
+        part: Dataset.from_tokens(AsInt32(tokens), context, stride=1 if part == "train" else context)
         for part, tokens in arrays.items()
         if len(tokens)
     }

@@ -117,7 +117,9 @@ def _download(name: str, file: str, own: list[Path]) -> None:
     download, failures = DOWNLOADS[name], []
     for mirror in download.mirrors:
         try:
-            pooch.retrieve(mirror + file, f"sha256:{download.files[file]}", file, cache_folder() / name)
+            pooch.retrieve(
+                mirror + file, f"sha256:{download.files[file]}", file, cache_folder() / name, progressbar=True
+            )
             return
         except OSError as error:
             failures.append(f"{mirror}{file} ({error.strerror or type(error).__name__})")

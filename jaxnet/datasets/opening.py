@@ -14,9 +14,8 @@ from jaxnet.datasets.readers.cifar import find_cifar, read_cifar
 from jaxnet.datasets.readers.idx import find_idx_files, read_idx_folder
 from jaxnet.datasets.readers.images import read_image_folder
 from jaxnet.datasets.readers.npz import read_npz
-from jaxnet.datasets.readers.text import read_text
 from jaxnet.datasets.tables import parsing
-from jaxnet.datasets.tables.columns import read_table
+from jaxnet.datasets.tables.rows import read_table
 
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}
 
@@ -26,12 +25,13 @@ def read(
     target: str | None,
     task: str | None,
     size: int | Sequence[int] | None,
+    header: bool | None,
     like: Encoding | None,
-) -> Examples | str:
-    """Read labelled examples, or a text."""
+) -> Examples | Path:
+    """Read labelled examples, or find a text."""
     name = source.lower().replace("_", "-").replace("cifar-", "cifar") if isinstance(source, str) else ""
     path = None if name == "digits" else named.locate(name) if name in named.NAMES else existing(source)
-    kind = "digits" if path is None else _kind(path, has_target=target is not None)
+    kind = "digits" if path is None else _kind(path, has_target=target is not None or header is not None)
     if like is None and target is not None and kind != "table":
         raise ValueError(f"target names a column of a table, but {source} is no table.")
     if like is None and size is not None and kind != "images":
@@ -39,15 +39,19 @@ def read(
     if path is None:
         examples = named.read_digits()
     elif kind == "text":
-        return read_text(path)
+        return path
     elif kind == "table":
         if like and like.kind != "table":
             raise ValueError(f"{source} is a table, but the model was trained on {like.kind}.")
-        examples = read_table(path, target, task, like.decimal_mark if like else None)
+        examples = read_table(path, target, task, header, like)
     elif kind == "images":
         if like and like.kind != "images":
             raise ValueError(f"{source} is a folder, but the model was not trained on images.")
-        examples = read_image_folder(path, like.shape[:2], like.shape[2]) if like else read_image_folder(path, size)
+        examples = (
+            read_image_folder(path, like.shape[:2], like.shape[2], like.depth)
+            if like
+            else read_image_folder(path, size)
+        )
     elif kind == "cifar":
         examples = read_cifar(find_cifar(path) or path)
     else:
@@ -87,11 +91,11 @@ def _kind(path: Path, has_target: bool) -> str:
         return "npz"
     if suffix(path) in (".tar", ".tgz"):
         return "cifar"
-    if suffix(path) in parsing.SUFFIXES or (has_target and suffix(path) in (".txt", ".data", ".dat", "")):
+    if suffix(path) in parsing.SUFFIXES or (has_target and suffix(path) in (".txt", "")):
         return "table"
     if suffix(path) in _TEXT_SUFFIXES:
         return "text"
     raise ValueError(
-        f"{path} is in no format that jaxnet reads. Give a table (.csv, .tsv, .parquet; save a spreadsheet as CSV), an "
+        f"{path} is in no format that jaxnet reads. Give a table (.csv, .tsv, .xlsx, .jsonl, .parquet), an "
         ".npz or .txt file, or the folder that holds the IDX files, the CIFAR-10 batches or a sub-folder per class."
     )

@@ -9,17 +9,18 @@ from jaxnet.datasets import tasks
 from jaxnet.datasets.encoding import Encoding, as_pixels
 from jaxnet.datasets.examples import Examples, listed
 from jaxnet.datasets.tables.cells import Cells
-from jaxnet.datasets.tables.columns import feature_count, fit_columns, standard_scale
+from jaxnet.datasets.tables.features import Column, fit_columns, standard_scale, width_of
 from jaxnet.dtypes import Task
 
 
-def fit_encoding(examples: Examples, rows: np.ndarray, target: str | None, task: Task, standardize: bool) -> Encoding:
+def fit_encoding(
+    examples: Examples, rows: np.ndarray, columns: list[Column], task: Task, standardize: bool
+) -> Encoding:
     """Take statistics from the training `rows`, and the list of classes from every part."""
     x, y = examples.parts["train"]
     if isinstance(x, Cells):
-        columns = fit_columns(x, target or "", rows, examples.notes)
-        shape = (feature_count(columns),)
-        encoding = Encoding("table", shape, task, target=target, columns=columns, decimal_mark=x.decimal_mark)
+        columns = fit_columns(x, columns, rows, examples.notes)
+        encoding = Encoding("table", (sum(map(width_of, columns)),), task, columns=columns)
     elif (pixels := as_pixels(x)) is not None:
         encoding = Encoding("images", pixels.shape[1:], task)
     else:
@@ -41,7 +42,10 @@ def fit_encoding(examples: Examples, rows: np.ndarray, target: str | None, task:
     if task == "binary" and len(classes) != 2:
         raise ValueError(f"the task binary needs two classes, but there are {len(classes):,}: {listed(classes)}.")
     if encoding.kind == "table" and len(classes) > max(len(labels) / 2, 20):
-        raise ValueError(f"hardly any value of {target!r} repeats, so they are no classes: {listed(classes, 3)}.")
+        raise ValueError(
+            f"hardly any target repeats: {listed(classes, 3)}. Classes are names or whole numbers that do; for "
+            "quantities, use the task regression."
+        )
     return replace(encoding, classes=classes, numbered=numbered)
 
 

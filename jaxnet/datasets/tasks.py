@@ -4,6 +4,7 @@ from typing import get_args
 
 import numpy as np
 
+from jaxnet.datasets.tables.cells import is_number
 from jaxnet.dtypes import Task
 
 MAX_CLASSES = 100_000
@@ -29,16 +30,17 @@ def tidy_targets(y: np.ndarray, task: str | None) -> np.ndarray:
 
 
 def infer_task(y: np.ndarray, is_table: bool) -> Task:
-    """Take text, and whole numbers that are few or that count up without a gap, for classes."""
-    distinct = np.unique(y)
+    """Take text and a few whole numbers for classes, unless they thin out as counts do. Arrays may number many."""
+    distinct, counts = np.unique(y, return_counts=True)
     if y.dtype != object:
         if y.ndim > 1 or (distinct % 1 != 0).any():
             return "regression"
         repeats = len(y) / len(distinct)
         small = distinct[0] >= -1 and distinct[-1] <= _FEW
         few = len(distinct) <= _FEW and repeats >= 3
-        counting = distinct[0] in (0, 1) and distinct[-1] <= 1.1 * len(distinct) and repeats >= 2
-        if not (small or few or counting):
+        numbered = not is_table and distinct[0] in (0, 1) and distinct[-1] <= 1.1 * len(distinct) and repeats >= 2
+        thins_out = len(distinct) > (4 if distinct[0] == 0 else 10) and counts[-1] < counts.max() / 20
+        if not (small or few or numbered) or (is_table and thins_out):
             return "regression"
     return "binary" if is_table and len(distinct) == 2 else "multiclass"
 
@@ -60,7 +62,7 @@ def find_classes(y: np.ndarray, numbered: bool) -> tuple[str, ...]:
     if count > MAX_CLASSES:
         raise ValueError(f"the labels make {count:,} classes, over the limit of {MAX_CLASSES:,}. Are they quantities?")
     names = label_names(np.arange(count) if numbered else distinct)
-    return tuple(sorted(names, key=int) if all(name.isdecimal() for name in names) else names)
+    return tuple(sorted(names, key=float) if all(map(is_number, names)) else names)
 
 
 def label_names(labels: np.ndarray) -> list[str]:

@@ -1,6 +1,7 @@
 """Files to predict on, which need no targets."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from jaxnet.datasets.readers import folders, images
 from jaxnet.datasets.readers.idx import load_idx
 from jaxnet.datasets.readers.npz import read_arrays
 from jaxnet.datasets.tables import parsing
-from jaxnet.datasets.tables.columns import drop_rows_without_data
+from jaxnet.datasets.tables.cells import Cells
+from jaxnet.datasets.tables.rows import drop_rows_without_data, read_like
 
 
 def load_inputs(
@@ -30,7 +32,7 @@ def load_inputs(
             found = folders.files_under(path) if path.is_dir() else [path]
             if not (files := [file for file in found if suffix(file) in folders.SUFFIXES]):
                 raise ValueError(f"{path} holds no images.")
-            return images.read_images(files, like.shape), [(str(file), None) for file in files]
+            return images.read_images(files, like.shape, like.depth), [(str(file), None) for file in files]
         if suffix(path) in (".npy", ".npz") or ("idx" in path.name.lower() and suffix(path) not in parsing.SUFFIXES):
             x = _one_array(read_arrays(path)) if suffix(path) in (".npy", ".npz") else load_idx(path)
             is_single = x.shape == like.shape or (like.kind == "images" and (*x.shape, 1) == like.shape)
@@ -38,14 +40,19 @@ def load_inputs(
                 raise ValueError(f"{path} is empty: it holds no examples.")
             inputs = like.encode_inputs(x[None] if is_single else x, notes)
             return inputs, [(str(path), row + 1) for row in range(len(inputs))]
-        if like.kind != "table":
-            raise ValueError(f"the model was trained on {like.kind}. Give image, .npy, .npz or IDX files.")
-        cells = parsing.read_cells(path, [column["name"] for column in like.columns])
-        cells.usual_mark = like.decimal_mark
-        notes += drop_rows_without_data(cells)
-        if len(cells) == 0:
-            raise ValueError(f"{path} is empty: it has no rows below its header.")
+        cells = read_rows(path, like, notes)
         return like.encode_inputs(cells, notes), [(str(path), row + 1) for row in cells.rows.tolist()]
+
+
+def read_rows(path: Path, like: Encoding, notes: list[str]) -> Cells:
+    """Read the rows of a table to predict on."""
+    if like.kind != "table":
+        raise ValueError(f"the model was trained on {like.kind}. Give image, .npy, .npz or IDX files.")
+    cells = read_like(path, [column["name"] for column in like.columns], like)
+    notes += drop_rows_without_data(cells)
+    if len(cells) == 0:
+        raise ValueError(f"{path} is empty: it has no rows below its header.")
+    return cells
 
 
 def _one_array(arrays: dict[str, np.ndarray]) -> np.ndarray:

@@ -116,3 +116,9 @@ def test_a_folder_that_a_name_hides_is_pointed_out(tmp_path, monkeypatch):
 def test_mistakes_in_the_call(source, options, cause):
     with pytest.raises((ValueError, FileNotFoundError), match=cause):
         jn.datasets.load(source, **options)
+
+
+def test_a_download_shows_its_progress(serve, capsys):
+    serve("good")
+    jn.datasets.load("kmnist")
+    assert "100%" in capsys.readouterr().err

@@ -20,59 +20,73 @@ _GREY_MODES = ("1", "L", "LA", "I", "F")
 _LARGEST_KEPT, _DEFAULT_SIDE = 256, 64
 
 
-def read_image_folder(folder: Path, size: int | Sequence[int] | None, channels: int | None = None) -> Examples:
+def read_image_folder(
+    folder: Path, size: int | Sequence[int] | None, channels: int | None = None, depth: int | None = None
+) -> Examples:
     """Read every class of every part, at one size, and in colour unless all the images are grey."""
     notes: list[str] = []
     files = labelled_parts(folder, notes)
-    height, width, found_channels = _common_shape([path for part in files.values() for path in part], size, notes)
-    shape = (height, width, channels or found_channels)
+    height, width, found_channels, found_depth = _common_shape(
+        [path for part in files.values() for path in part], size, notes
+    )
+    shape, depth = (height, width, channels or found_channels), depth or found_depth
     check_size(folder, sum(map(len, files.values())) * math.prod(shape), "Choose a smaller size.")
-    parts = {name: (read_images(list(part), shape), np.array(list(part.values()))) for name, part in files.items()}
-    return Examples(parts, task="multiclass", notes=notes)
+    parts = {
+        name: (read_images(list(part), shape, depth), np.array(list(part.values()))) for name, part in files.items()
+    }
+    return Examples(parts, task="multiclass", notes=notes, facts={"depth": depth})
 
 
-def read_images(paths: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
-    """Decode image files into one uint8 array of `(len(paths), *shape)`."""
+def read_images(paths: Sequence[Path], shape: Sequence[int], depth: int = 16) -> np.ndarray:
+    """Decode image files into one uint8 array of `(len(paths), *shape)`. Wide pixels have `depth` bits."""
     if len(shape) != 3 or shape[2] not in (1, 3):
         raise ValueError(f"{paths[0]} is an image, which cannot be turned into an input of shape {tuple(shape)}.")
     images = np.empty((len(paths), *shape), np.uint8)
 
     def fill(rows: np.ndarray) -> None:
         for row in rows:
-            images[row] = _decode(paths[row], *shape)
+            images[row] = _decode(paths[row], depth, *shape)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(fill, np.array_split(np.arange(len(paths)), len(paths) // 32 + 1)))
     return images
 
 
-def _common_shape(paths: list[Path], size: int | Sequence[int] | None, notes: list[str]) -> tuple[int, int, int]:
-    sizes, channels = [], 1
+def _common_shape(paths: list[Path], size: int | Sequence[int] | None, notes: list[str]) -> tuple[int, int, int, int]:
+    """Return the height, width, channels and depth. All images share one depth, so that a dark one stays dark."""
+    sizes, channels, depths = [], 1, []
     for path in paths:
-        with _opened(path) as image:  # reads the header alone
-            turned = image.format != "PNG" and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            sizes.append(image.size if turned else image.size[::-1])
+        with _opened(path) as image:  # reads the header alone, unless more is asked for
+            may_stay = size is None and image.width != image.height and max(image.size) <= _LARGEST_KEPT
+            sizes.append((_upright(image) if may_stay else image).size[::-1])
+            if image.mode.startswith("I"):
+                depths.append(max(int(np.max(image)).bit_length(), 8))
             if image.mode.partition(";")[0] not in _GREY_MODES:
                 channels = 3
+    depth = max(depths, default=16)
     if size is not None:
         sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
-        return positive_int("size", sides[0]), positive_int("size", sides[1]), channels
+        return positive_int("size", sides[0]), positive_int("size", sides[1]), channels, depth
     if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
-        return sizes[0][0], sizes[0][1], channels
+        return sizes[0][0], sizes[0][1], channels, depth
     side = min(_DEFAULT_SIDE, statistics.median_high(map(min, sizes)))
     notes.append(f"The images are large or differ in size, so they are resized to {side}×{side}. Set size to choose.")
-    return side, side, channels
+    return side, side, channels, depth
 
 
-def _decode(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+def _upright(image: Any) -> Any:
+    return import_extra("PIL.ImageOps", "images").exif_transpose(image)
+
+
+def _decode(path: Path, depth: int, height: int, width: int, channels: int) -> np.ndarray:
     pil = import_extra("PIL.Image", "images")
     with _opened(path) as image:
         image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes several times faster at a lower scale
-        image = import_extra("PIL.ImageOps", "images").exif_transpose(image)
+        image = _upright(image)
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is unknown; save the arrays as .npz")
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255, not scale them
-            image = pil.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8))
+            image = pil.fromarray((np.clip(np.asarray(image, np.int64) >> (depth - 8), 0, 255)).astype(np.uint8))
         if image.has_transparency_data:
             image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB").resize((width, height), pil.Resampling.BILINEAR)

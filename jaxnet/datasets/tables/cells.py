@@ -6,6 +6,7 @@ Each column's type is decided here, once, over all its rows.
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable, Container
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,11 @@ _GROUP_MARKS = {".": ",", ",": "."}
 _ACCOUNTING_ZERO = r"^[\pZ\s]*([$€£¥][\pZ\s]*-|-[\pZ\s]*[$€£¥])[\pZ\s]*$"  # as spreadsheets show it: "$ -"
 _FAILED_FORMULA = re.compile(r"#[A-Z/0]+[!?]")
 _DIGITS = re.compile(r"[+-]?\d[\d.,]*")
+
+
+def is_number(text: str) -> bool:
+    """Tell whether text is a number in the plainest spelling."""
+    return bool(re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text))
 
 
 def category_key(text: str) -> str:
@@ -48,29 +54,49 @@ def category_ids(cells: Any, categories: Any) -> np.ndarray:
 class Cells:
     """The columns of a DuckDB table `cells`, by position. `rows` holds the row numbers that are in use."""
 
-    def __init__(self, database: Any, path: Path, names: list[str]) -> None:
-        self.path, self.names, self._database = path, names, database
+    def __init__(self, database: Any, path: Path, names: list[str], notes: list[str], version: int) -> None:
+        self.path, self.names, self.notes, self.version, self._database = path, names, notes, version, database
         self.usual_mark: str | None = None  # the decimal mark to assume where this table does not show its own
         doubles = list(self._fetch("try_cast(columns(*) as double)").values())
-        counts = database.execute("select count(columns(*)) from cells").fetchone()
+        # A column is plain if all that it holds can be cast. DuckDB also casts a code such as 1_2, to 12.
+        codes = " + count(nullif(contains(c{at}, '_'), false))" if version > 1 else ""
+        filled = [
+            ("count(nullif(c{at}, 'NA'))" + codes if str(kind) == "VARCHAR" else "count(c{at})").format(at=at)
+            for at, kind in enumerate(database.table("cells").types)
+        ]
+        counts = database.execute(f"select {', '.join(filled)} from cells").fetchone()
         self._plain = {
             at: np.ma.filled(values, np.nan) for at, values in enumerate(doubles) if np.ma.count(values) == counts[at]
         }
         self.rows = np.arange(len(doubles[0]))
         self._texts: dict[int, np.ndarray] = {}
+        self._parsed: dict[tuple[int, str], np.ndarray] = {}
         self._readings: dict[int, dict[str, np.ndarray]] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def written(self, at: int) -> np.ndarray:
+        """Return a column as strings, without the spaces around them."""
+        return self._strings(at, missing=())[self.rows]
+
     def text(self, at: int) -> np.ndarray:
         """Return a column as strings, with "" for a missing cell."""
         if at not in self._texts:
-            cells = np.ma.filled(self._fetch(f"c{at}::varchar as cell")["cell"], "").tolist()
-            tidy = {cell: unicodedata.normalize("NFC", cell).strip("\0").strip() for cell in set(cells)}
-            tidy = {cell: "" if text.lower() in MISSING else text for cell, text in tidy.items()}
-            self._texts[at] = np.array([tidy[cell] for cell in cells], object)
+            self._texts[at] = self._strings(at, MISSING)
         return self._texts[at][self.rows]
+
+    def parsed(self, at: int, parse: Callable[[str, str], float], how: str) -> np.ndarray:
+        """Return `parse(cell, how)` for each cell of a column, with NaN for a missing one."""
+        if (at, how) not in self._parsed:
+            self.text(at)
+            values = {cell: parse(cell, how) if cell else np.nan for cell in set(self._texts[at])}
+            self._parsed[at, how] = np.array([values[cell] for cell in self._texts[at]])
+        return self._parsed[at, how][self.rows]
+
+    def plain(self, at: int) -> np.ndarray | None:
+        """Return a column as floats if it holds nothing but plain numbers, whatever they stand for."""
+        return self._plain[at][self.rows] if at in self._plain else None
 
     def filled(self, at: int) -> np.ndarray:
         """Tell which cells of a column hold something."""
@@ -83,7 +109,7 @@ class Cells:
         """
         if at in self._plain and "," not in self._marks_of_unusual_columns and not self._may_be_grouped(at):
             values = self._plain[at][self.rows]
-            self._refuse(at, np.isinf(values), "which is not finite. Correct or empty that cell.")
+            self.refuse(at, np.isinf(values), "which is not finite. Correct or empty that cell.")
             return values
         readings = self._fitting(at)
         if not readings:
@@ -95,7 +121,7 @@ class Cells:
         marks = self._marks(range(len(self.names))) or {self.usual_mark or ("." if has_points else "")}
         if marks not in ({"."}, {","}):
             differs = np.nan_to_num(readings["."] - readings[","]) != 0
-            self._refuse(at, differs, "where the mark may be decimal or part thousands. Save numbers like 1234.5.")
+            self.refuse(at, differs, "where the mark may be decimal or part thousands. Save numbers like 1234.5.")
         return readings[marks.pop()]
 
     @property
@@ -155,15 +181,22 @@ class Cells:
         with_unit = len(patterns) == 1 and re.fullmatch(r"\(0\)|0 ?[^\d\s]+", next(iter(patterns)))
         mostly_numbers = stray.sum() <= len(filled) * (0.5 if len(patterns) <= 2 else 0.1)
         if required or with_unit or mostly_numbers:
-            self._refuse(at, stray, "but the column is one of numbers. Write a plain number there, or nothing.")
+            self.refuse(at, stray, "but the column is one of numbers. Write a plain number there, or nothing.")
 
-    def _refuse(self, at: int, wrong: np.ndarray, reason: str) -> None:
+    def refuse(self, at: int, wrong: np.ndarray, reason: str) -> None:
+        """Raise if any cell of a column is `wrong`, and name the first."""
         if wrong.any():
             first = int(wrong.argmax())
             raise ValueError(
                 f"Column {self.names[at]!r} of {self.path} holds {self.text(at)[first]!r} in data row "
                 f"{self.rows[first] + 1}, {reason}"
             )
+
+    def _strings(self, at: int, missing: Container[str]) -> np.ndarray:
+        cells = np.ma.filled(self._fetch(f"c{at}::varchar as cell")["cell"], "").tolist()
+        tidy = {cell: unicodedata.normalize("NFC", cell).strip("\0").strip() for cell in set(cells)}
+        tidy = {cell: "" if text.lower() in missing else text for cell, text in tidy.items()}
+        return np.array([tidy[cell] for cell in cells], object)
 
     def _fetch(self, expression: str) -> dict[str, np.ndarray]:
         return self._database.execute(f"select {expression} from cells").fetchnumpy()

@@ -1,156 +1,100 @@
-"""A table's columns as model inputs: numbers standardised, text one-hot, by statistics of the training rows alone."""
+"""Which columns of a table become features, and of what kind. This is decided from all the rows."""
 
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxnet.datasets.examples import Examples, listed
-from jaxnet.datasets.files import check_size
-from jaxnet.datasets.tables.cells import Cells, categories_of, category_ids
-from jaxnet.datasets.tables.parsing import find_columns, read_cells
+from jaxnet.datasets.examples import listed
+from jaxnet.datasets.tables import dates, words
+from jaxnet.datasets.tables.cells import Cells, categories_of
+from jaxnet.datasets.tables.delimited import name_key
+from jaxnet.datasets.tables.features import Column, comparable, kind_of, placed
+from jaxnet.datasets.tables.parsing import find_columns
 
-MAX_CATEGORIES = 200
-_LEAST_LIMIT = 10.0  # standard deviations
 _PANDAS_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ROW_NUMBER = re.compile(
     r"(?i:(.*[\W_])?id|index|idx|#|((row|s|sl|sr|serial)[\W_]*)?(id|no|nr|number)\.?|row ?(names?)?)|.*[a-z]I[dD]"
 )
 
-type Column = dict[str, Any]  # a name, with a mean, scale and limit or with categories
 
-
-def read_table(path: Path, target: str | None, task: str | None, decimal_mark: str | None = None) -> Examples:
-    """Read the rows that have a target, and that target as numbers or as text."""
-    cells = read_cells(path, [target] if target else [])
-    if not target:
-        raise ValueError(f"Name the column of {path} to predict, with --target or target=: {listed(cells.names)}.")
-    cells.usual_mark = decimal_mark
-    (at,) = find_columns(path, cells.names, [target])
-    if len(cells.names) < 2:
-        raise ValueError(f"{path} has a single column, so there is nothing to predict {target!r} from.")
-    notes = drop_rows_without_data(cells)
-    count = len(cells)
-    cells.rows = cells.rows[cells.filled(at)]
-    # Codes such as 007 are names, though they read as numbers.
-    coded = task != "regression" and any(re.match(r"0\d+$", cell) for cell in set(cells.text(at)))
-    y = None if coded else cells.numbers(at, required=task == "regression")
-    if y is None:
-        y = cells.text(at)
-        names = categories_of(y)
-        y = np.array(names, object)[category_ids(y, names)]
-    else:
-        cells.rows, y = cells.rows[~np.isnan(y)], y[~np.isnan(y)]
-    if len(cells) == 0:
-        raise ValueError(f"{path} is empty: it has no rows with a value for {cells.names[at]!r}.")
-    if len(cells) < count:
-        notes.append(f"Dropped {count - len(cells):,} of {count:,} rows, which have no {cells.names[at]!r}.")
-    return Examples({"train": (cells, y)}, notes=notes)
-
-
-def drop_rows_without_data(cells: Cells) -> list[str]:
-    """Take blank rows, repeats of the header and a last row of totals out of use, and return what to say of it."""
-    notes = []
-    if (headers := _repeats_the_header(cells)).any():
-        cells.rows = cells.rows[~headers]
-        notes.append(f"Dropped rows that repeat the header: {headers.sum():,}.")
-    filled = np.stack([cells.filled(at) for at in range(len(cells.names))], axis=1)
-    cells.rows, filled = cells.rows[filled.any(axis=1)], filled[filled.any(axis=1)]
-    if len(cells) > 1:
-        first = cells.text(int(filled[-1].argmax()))
-        if re.fullmatch(r"(grand )?(totals?|sum):?", first[-1], re.I) and (first == first[-1]).sum() == 1:
-            cells.rows = cells.rows[:-1]
-            notes.append(f"Dropped the last row, {first[-1]!r}.")
-    return notes
-
-
-def _repeats_the_header(cells: Cells) -> np.ndarray:
-    """Find the rows that joining files, or appending to one, leaves behind."""
-    words = [at for at, name in enumerate(cells.names) if name[:1].isalpha()]
-    same = np.full(len(cells), len(words) > 1)
-    for at in words:
-        if same.any():
-            same &= cells.text(at) == cells.names[at]
-    return same
-
-
-def fit_columns(cells: Cells, target: str, rows: np.ndarray, notes: list[str]) -> list[Column]:
-    """Work out how to encode each column but the target, from the training `rows`."""
-    (target_at,) = find_columns(cells.path, cells.names, [target])
+def choose_columns(cells: Cells, left_out: Sequence[str], notes: list[str]) -> list[Column]:
+    """List the columns to learn from. A name in `left_out` may stand for a whole vector."""
+    stems = [name_key(re.sub(r"\[\d+\]$", "", name)) for name in cells.names]
+    skipped: set[int] = set()
+    for name in left_out:
+        vector = [at for at, stem in enumerate(stems) if stem == name_key(name) != name_key(cells.names[at])]
+        skipped.update(vector or find_columns(cells.path, cells.names, [name]))
     columns: list[Column] = []
-    empty, identifiers = [], []
+    empty, identifiers, counters = [], [], []
     for at, name in enumerate(cells.names):
-        if at == target_at:
+        if at in skipped:
             continue
-        numbers = cells.numbers(at)
-        values = cells.text(at)[rows] if numbers is None else numbers[rows]
-        values = values[values != ""] if numbers is None else values[~np.isnan(values)]
-        if len(values) == 0:
+        if not cells.filled(at).any():
             empty += [name] if name else []
-        elif numbers is None:
-            categories = categories_of(values)
-            if len(categories) > max(len(values) / 2, 5):
+        elif order := dates.find_order(cells, at):
+            columns.append({"name": name, "order": order, "calendar": []})
+        elif (numbers := cells.numbers(at)) is None:
+            values = categories_of(cells.text(at))
+            is_distinct = len(values) > max(cells.filled(at).sum() / 2, 5)
+            if (is_distinct or len(values) > 50) and words.is_prose(values):
+                columns.append({"name": name, "terms": []})
+            elif is_distinct:
                 identifiers.append(name)
-                continue
-            if len(categories) > MAX_CATEGORIES:
-                notes.append(f"Kept the commonest {MAX_CATEGORIES} of the {len(categories):,} values of {name!r}.")
-            columns.append({"name": name, "categories": sorted(categories[:MAX_CATEGORIES])})
-        elif _numbers_rows(name, values):
+            else:
+                columns.append({"name": name, "categories": []})
+        elif _numbers_rows(name, numbers[~np.isnan(numbers)]):
             identifiers.append(name or "(unnamed)")  # in a file sorted by class, it would give the answer away
+        elif _counts_rows(numbers):
+            counters.append(name)
         else:
-            mean, scale = standard_scale(values)
-            limit = max(_LEAST_LIMIT, np.abs(values - mean).max() / scale) if np.ptp(values) else 0.0
-            columns.append({"name": name, "mean": mean, "scale": scale, "limit": float(limit)})
+            columns.append({"name": name})
+    if counters and not columns:
+        columns = [{"name": name} for name in counters]
+        notes.append(f"Kept {listed(counters)}, which may only count the rows, as there is nothing else to learn from.")
+    elif counters:
+        notes.append(f"Dropped columns that only count the rows: {listed(counters)}.")
     if identifiers:
         notes.append(f"Dropped columns that look like identifiers: {listed(identifiers)}.")
     if empty:
         notes.append(f"Dropped empty columns: {listed(empty)}.")
     if not columns:
-        raise ValueError(f"{cells.path} has no column to predict {target!r} from. {' '.join(notes)}")
+        raise ValueError(f"{cells.path} has no column to predict {left_out[0]!r} from. {' '.join(notes)}")
     return columns
 
 
+def are_years(values: np.ndarray) -> bool:
+    """Tell whether numbers are all years of recent times."""
+    return bool(((values % 1 == 0) & (values >= 1800) & (values <= 2100)).all())
+
+
 def _numbers_rows(name: str, values: np.ndarray) -> bool:
-    """Tell row numbers by their name. They may repeat, as after pandas has joined or resampled frames."""
+    """Tell row numbers by their name. They may have gaps or repeat, as after pandas has joined or resampled frames."""
     is_id = _ROW_NUMBER.fullmatch(name) and len(np.unique(values)) > len(values) / 2
-    return bool((is_id or _PANDAS_INDEX.fullmatch(name)) and (values % 1 == 0).all())
+    rises = name.lower().endswith("id") and len(values) >= 10 and (np.diff(values) > 0).all()  # unlike "paid"
+    return bool((is_id or rises or _PANDAS_INDEX.fullmatch(name)) and (values % 1 == 0).all())
 
 
-def encode_columns(cells: Cells, columns: list[Column], notes: list[str]) -> np.ndarray:
-    """Turn every row into float32 features. A missing number becomes the mean, and a missing category all zeros."""
-    width = feature_count(columns)
-    check_size(cells.path, 4 * width * len(cells))
-    features, start = np.zeros((width, len(cells)), np.float32), 0
-    positions = find_columns(cells.path, cells.names, [column["name"] for column in columns])
-    for at, column in zip(positions, columns, strict=True):
-        if "categories" in column:
-            text = cells.text(at)
-            ids = category_ids(text, column["categories"])
-            features[start + ids[ids >= 0], ids >= 0] = 1
-            start += len(column["categories"])
-            if unknown := sorted(set(text[ids < 0]) - {""}):
-                notes.append(
-                    f"Values of {column['name']!r} unknown in training count as missing: {listed(unknown, 3)}."
-                )
-        else:
-            scores = (cells.numbers(at, required=True) - column["mean"]) / column["scale"]
-            # A column that hardly varied in training would otherwise swamp the rest when it does vary.
-            features[start] = np.nan_to_num(scores).clip(-column["limit"], column["limit"])
-            start += 1
-    return np.ascontiguousarray(features.T)
+def _counts_rows(values: np.ndarray) -> bool:
+    """Tell row numbers by their values, in any order: no measurement takes nearly each whole number just once."""
+    if len(values) < 10 or (values % 1 != 0).any() or np.ptp(values) > 1.25 * len(values) or are_years(values):
+        return False
+    return len(np.unique(values)) >= 0.95 * len(values)
 
 
-def feature_count(columns: list[Column]) -> int:
-    """Count one feature for each number and each category."""
-    return sum(len(column["categories"]) if "categories" in column else 1 for column in columns)
+def giveaways(cells: Cells, columns: list[Column], y: np.ndarray, rows: np.ndarray, regression: bool) -> list[str]:
+    """Name the columns in whose order neighbouring rows differ in their target a twentieth as much as by chance."""
+    rows = np.random.default_rng(0).permutation(rows)[:5000]  # so that the file's own order counts for nothing
+    y = y[rows] if regression else np.unique(y[rows], return_inverse=True)[1]
 
+    def changes(y: np.ndarray) -> float:
+        return np.square(np.diff(y)).sum() if regression else np.count_nonzero(np.diff(y)) - y.max()
 
-def standard_scale(values: np.ndarray) -> tuple[Any, Any]:
-    """Return the mean and standard deviation over the first axis, as floats or lists. A constant has the scale 1."""
-    highest, lowest = values.max(axis=0), values.min(axis=0)
-    if (largest := float(np.abs([highest, lowest]).max())) > 1e150:  # its square would overflow
-        raise ValueError(f"a value of {largest:.3g} is too large to standardise. If it stands for 'missing', empty it.")
-    varies = highest > lowest
-    scale = np.where(varies, values.std(axis=0, dtype=np.float64), 1.0)
-    return values.mean(axis=0, dtype=np.float64).tolist(), scale.tolist()
+    if len(rows) < 20 or (by_chance := changes(y)) <= (0 if regression else 8):
+        return []
+    return [
+        column["name"]
+        for at, column in placed(cells, columns)
+        if kind_of(column) in ("number", "categories")
+        and changes(y[np.argsort(comparable(cells, at, column)[rows], kind="stable")]) < by_chance / 20
+    ]

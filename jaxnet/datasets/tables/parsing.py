@@ -1,61 +1,87 @@
-"""CSV, TSV and Parquet files, read by DuckDB with every column's type left open."""
+"""Files of tables, read into DuckDB with every column's type left open."""
 
 import csv
 import glob
-import itertools
 import re
 import tempfile
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxnet.datasets.examples import listed
+import numpy as np
+
+from jaxnet.datasets.examples import VERSION, listed
 from jaxnet.datasets.files import check_size, open_bytes, open_text, suffix
-from jaxnet.datasets.tables.cells import Cells
+from jaxnet.datasets.tables import dates, delimited, records
+from jaxnet.datasets.tables.cells import MISSING, Cells, is_number
+from jaxnet.datasets.tables.delimited import name_key
 from jaxnet.errors import import_extra
 
-SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq"}
-_SPREADSHEETS = {".xlsx", ".xls", ".ods", ".numbers"}
+_PARQUET, _JSON = {".parquet", ".pq"}, {".jsonl", ".ndjson", ".json"}
+_WORKBOOKS, _SPACED = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}, {".data", ".dat"}
+SUFFIXES = {".csv", ".tsv", ".tab"} | _PARQUET | _JSON | _WORKBOOKS | _SPACED
 MAX_COLUMNS = 20_000
-_HEADER_WITHIN = 50  # lines
+_NUMERIC = r"(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\([\d, ]*\))"
 
 
-def read_cells(path: Path, wanted: Sequence[str]) -> Cells:
-    """Read a table that must have the columns `wanted`, in any letter case."""
-    if suffix(path) in _SPREADSHEETS:
-        raise ValueError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
+def read_cells(path: Path, wanted: Sequence[str], header: bool | None = None, version: int = VERSION) -> Cells:
+    """Read a table, and find its header by the columns `wanted`. Without a `header`, columns are numbered from 1.
+
+    If `header` is None, a file whose first row looks like data is refused.
+    """
     duckdb = import_extra("duckdb", "tables")
     # Left to itself, DuckDB fetches extensions from the network and spills into the working folder.
     settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
-    database = duckdb.connect(config=settings)
+    database, kind, notes = duckdb.connect(config=settings), suffix(path), list[str]()
     database.execute("set enable_progress_bar = false")
+    if header is False and kind in _PARQUET | _JSON:
+        raise ValueError(f"{path} names its columns, as every such file does. Leave out --no-header.")
     try:
-        load = _load_parquet if suffix(path) in (".parquet", ".pq") else _load_csv
-        names = load(database, path, wanted)
+        if kind in _PARQUET:
+            names = _load_parquet(database, path, vectors=version > 1)
+        elif kind in _JSON:
+            lines = records.json_lines(path)
+            names = _load_lines(database, path, lines, delimited.Row(",", 1, next(csv.reader(lines))))
+        else:
+            lines = records.workbook_lines(path, wanted, notes) if kind in _WORKBOOKS else _text_lines(path, wanted)
+            row = delimited.first_row(lines) if header is False else delimited.find_header(lines, wanted)
+            if header is False:
+                row = delimited.Row(row.separator, 0, [str(at + 1) for at in range(len(row.cells))])
+            names = _load_lines(database, path, lines, row)
     except duckdb.Error as error:
         if ragged := re.search(r"Line: (\d+).*Expected Number of Columns: (\d+) Found: (\d+)", str(error), re.S):
             line, expected, found = ragged.groups()
             raise ValueError(
-                f"Line {line} of {path} has {found} cells, but the header has {expected}. Mend or remove that line; "
-                "a cell that holds the separator needs quotes."
+                f"Line {line} of {path} has {found} cells, but {'others have' if header is False else 'the header has'}"
+                f" {expected}. Mend or remove that line; a cell that holds the separator needs quotes."
             ) from error
         reason = " ".join(str(error).partition("Possible")[0].split())[:300]
         raise ValueError(f"{path} cannot be read as a table, and may be truncated: {reason}") from error
-    return Cells(database, path, names)
+    cells = Cells(database, path, names, notes, version)
+    cells.usual_mark = "." if kind in _PARQUET | _JSON | _WORKBOOKS else None
+    if header is None and kind not in _PARQUET | _JSON and _names_are_data(cells):
+        raise ValueError(
+            f"{path} seems to have no header: the row {listed(names, 5)} looks like the rows below it. Add --no-header "
+            f"(header=False in Python), and name a column by its number from 1, such as --target {len(names)} for "
+            "the last. If that row does name the columns, add --header."
+        )
+    return cells
 
 
 def find_columns(path: Path, names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """Return the positions of some columns, forgiving letter case, spaces and underscores."""
     by_key = defaultdict(list)
     for at, name in enumerate(names):
-        by_key[_key(name)].append(at)
+        by_key[name_key(name)].append(at)
     positions = []
     for name in wanted:
-        alike = by_key[_key(name)]
+        alike = by_key[name_key(name)]
         matches = [at for at in alike if names[at] == name] or alike
+        if not matches and len(names) < 2:
+            raise ValueError(
+                f"{path} has a single column, and no {name!r}. Separate its cells with commas, semicolons or tabs."
+            )
         if not matches:
             raise ValueError(f"{path} has no column {name!r}. Its columns are {listed(names)}.")
         if len(matches) > 1:
@@ -64,83 +90,84 @@ def find_columns(path: Path, names: Sequence[str], wanted: Sequence[str]) -> lis
     return positions
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+def _names_are_data(cells: Cells) -> bool:
+    """Tell whether the names could be one more row: none is a word above numbers, and most are usual values."""
+    usual, repeats = [], []
+    for at, name in enumerate(cells.names):
+        if not name or name.lower() in MISSING:
+            continue
+        text = cells.text(at)
+        below = set(text[:1000]) - {"", name}
+        if below and sum(map(_is_value, below)) > 0.9 * len(below) and not _is_value(name):
+            return False
+        repeats.append(text == name)
+        if is_number(name) and (numbers := [float(cell) for cell in below if is_number(cell)]):
+            spread = max(np.ptp(numbers), 1)
+            usual.append(min(numbers) - spread <= float(name) <= max(numbers) + spread)
+        elif _is_value(name):
+            usual.append(any(map(_is_value, below)))
+    counted = sorted(float(name) for name in cells.names if is_number(name))
+    if len(counted) > 2 and (np.diff(counted) == 1).all() and not np.any(repeats, axis=1).all():
+        return False  # as pandas numbers columns, or years
+    if usual and sum(usual) >= len(usual) / 2:
+        return True
+    # A name among its own values, other than in a whole repeat of the header.
+    return bool(repeats) and bool((np.any(repeats, axis=0) & ~np.all(repeats, axis=0)).any())
 
 
-def _check_header(path: Path, names: list[str], wanted: Sequence[str]) -> None:
-    if len(names) > MAX_COLUMNS:
-        raise ValueError(f"{path} has {len(names):,} columns, over the limit of {MAX_COLUMNS:,}. Save it as .npz.")
-    find_columns(path, names, wanted)
+def _is_value(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+−$€£¥ ]*[.,]?\d[\d.,' ]*([eE][-+]?\d+)?[ %$€£¥]*", cell)) or dates.is_date(cell)
 
 
-def _load_parquet(database: Any, path: Path, wanted: Sequence[str]) -> list[str]:
+def _check_width(path: Path, width: int) -> None:
+    if width == 0:
+        raise ValueError(f"{path} is empty.")
+    if width > MAX_COLUMNS:
+        raise ValueError(f"{path} has {width:,} columns, over the limit of {MAX_COLUMNS:,}. Save it as .npz.")
+
+
+def _load_parquet(database: Any, path: Path, vectors: bool) -> list[str]:
     with open_bytes(path):  # for its errors
         table = database.read_parquet(glob.escape(str(path.resolve())), hive_partitioning=False)
-    names = [name.strip() for name in table.columns]
-    _check_header(path, names, wanted)
-    check_size(path, 8 * len(names) * len(table))
-    numeric = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
-    casts = [
-        f"#{at + 1}{'' if numeric.fullmatch(str(kind)) else '::varchar'} as c{at}"
-        for at, kind in enumerate(table.types)
-    ]
-    table.project(", ".join(casts)).create("cells")
-    return names
+    columns = []
+    for at, (name, kind) in enumerate(zip(table.columns, map(str, table.types), strict=True), 1):
+        lengths: list[int] = []
+        if vectors and re.fullmatch(_NUMERIC + r"\[\d*\]", kind):
+            lengths = [length for (length,) in table.project(f"len(#{at})").distinct().fetchall() if length]
+        if len(lengths) == 1:
+            columns += [(f"{name.strip()}[{place}]", f"(#{at})[{place + 1}]") for place in range(lengths[0])]
+        else:
+            columns.append((name.strip(), f"#{at}" if re.fullmatch(_NUMERIC, kind) else f"#{at}::varchar"))
+    _check_width(path, len(columns))
+    check_size(path, 8 * len(columns) * len(table))
+    table.project(", ".join(f"{value} as c{at}" for at, (_, value) in enumerate(columns))).create("cells")
+    return [name for name, _ in columns]
 
 
-def _load_csv(database: Any, path: Path, wanted: Sequence[str]) -> list[str]:
-    with open_text(path) as file, tempfile.TemporaryDirectory() as folder:
-        head = list(itertools.islice(file, _HEADER_WITHIN))
-        if any("\0" in line for line in head[:1]):
-            raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes. Save it again as UTF-8.")
-        separator, header_end, names = _find_header(head, wanted)
-        if len(names) < 2 and not {*map(_key, wanted)} & {*map(_key, names)}:
-            raise ValueError(f"{path} has a single column. Separate its cells with commas, semicolons or tabs.")
-        _check_header(path, names, wanted)
+def _text_lines(path: Path, wanted: Sequence[str]) -> list[str]:
+    with open_text(path) as file:
+        lines = file.readlines()
+    if lines and "\0" in lines[0]:
+        raise ValueError(f"{path} is not text: it holds zero bytes. Save it again as UTF-8.")
+    return delimited.spaces_as_tabs(lines, wanted, even_beside_tabs=suffix(path) in _SPACED)
+
+
+def _load_lines(database: Any, path: Path, lines: list[str], header: delimited.Row) -> list[str]:
+    separator, end, names = header
+    _check_width(path, len(names))
+    rows = lines[end:]
+    if separator == "\t":
+        rows = delimited.with_stray_quotes_escaped(rows, len(names))
+    with tempfile.TemporaryDirectory() as folder:
         # DuckDB refuses mixed line ends and lines of spaces, and reads patterns into a path, so it gets a copy.
         # Lines that hold no data are left blank, so that its messages count lines as the user's file does.
         copy = Path(folder, "cells.csv")
-        with copy.open("w", encoding="utf-8", newline="") as out:
-            size = 0
-            for number, line in enumerate(itertools.chain(head, file), 1):
-                size += out.write(line if number > header_end and not line.isspace() else "\n")
-                check_size(path, size)
+        with copy.open("w", encoding="utf-8", errors="replace", newline="") as out:
+            out.write("\n" * end)
+            out.writelines("\n" if line.isspace() else line for line in rows)
         database.execute(
             """create table cells as from read_csv($path, columns = $columns, delim = $separator, quote = '"',
-            escape = '"', header = false, auto_detect = false, hive_partitioning = false, nullstr = ['', 'NA'])""",
+            escape = '"', header = false, auto_detect = false, hive_partitioning = false)""",
             {"path": str(copy), "separator": separator, "columns": {f"c{at}": "varchar" for at in range(len(names))}},
         )
     return names
-
-
-def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int, list[str]]:
-    """Return the separator, last line number and cells of the row that names the most wanted columns.
-
-    DuckDB's own guess cannot serve: where every number has a decimal comma it splits at the commas and skips the
-    header as a title, and one ragged row makes it return a single column.
-    """
-    keys = {_key(name) for name in wanted}
-
-    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
-        cells = set(candidate[2])
-        return len(keys & set(map(_key, cells))), sum(any(map(str.isalpha, cell)) for cell in cells)
-
-    def shape(candidate: tuple[str, int, list[str]]) -> tuple[str, int, int]:
-        return candidate[0], fit(candidate)[0], len(candidate[2])
-
-    def filled(candidate: tuple[str, int, list[str]]) -> int:
-        return sum(map(bool, candidate[2][1:]))  # pandas leaves the first column unnamed
-
-    candidates = list(_candidate_headers(lines)) or [(",", 0, [])]
-    best = max(candidates, key=fit)
-    # Under columns named 0, 1, 2 a row of data has more words than the header, which is the first row that full.
-    return next(row for row in candidates if shape(row) == shape(best) and filled(row) >= filled(best))
-
-
-def _candidate_headers(lines: list[str]) -> Iterator[tuple[str, int, list[str]]]:
-    for separator in ",;\t|":
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        with suppress(csv.Error):  # a wrong separator can make one enormous cell
-            for row in rows:
-                yield separator, rows.line_num, [unicodedata.normalize("NFC", cell).strip() for cell in row]

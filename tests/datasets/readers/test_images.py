@@ -130,3 +130,23 @@ def test_a_run_inside_the_folder_is_no_class(tmp_path, save):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / "runs/pets-cnn-1" / name).touch()
     assert jn.datasets.load(tmp_path).classes == ("cat", "toy_train")
+
+
+def test_few_bits_in_wide_files_keep_their_shades(tmp_path):
+    for name, value in (("dark", 100), ("bright", 1023)):
+        (tmp_path / name).mkdir()
+        for number in range(3):
+            Image.new("I;16", (2, 2), value).save(tmp_path / name / f"{number}.tif")
+    data = jn.datasets.load(tmp_path)
+    assert set(data.arrays["train"][0].flat) == {25, 255}
+    assert jn.datasets.load_inputs(tmp_path / "dark/0.tif", data.encoding)[0].max() == 25
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "jpg"])
+def test_turned_images_keep_their_shape(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for name in ("a/1", "a/2", "b/1", "b/2"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (32, 16)).save(tmp_path / f"{name}.{suffix}", exif=exif)
+    assert jn.datasets.load(tmp_path).encoding.shape == (32, 16, 1)

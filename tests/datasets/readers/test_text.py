@@ -1,7 +1,13 @@
+import tracemalloc
+import unicodedata
+import zlib
+
 import numpy as np
 import pytest
 
 import jaxnet as jn
+from jaxnet.checkpoints.fingerprints import digest, fingerprint
+from jaxnet.datasets.readers import text
 
 
 @pytest.fixture
@@ -43,7 +49,7 @@ def test_encode_and_decode(load, saved, mark):
         ("", "empty"),
         ("short", "needs at least 130"),
         ("<html>404</html>", "HTML"),
-        ("café au lait".encode("cp1252"), "UTF-8"),
+        (b"caf\x81 au lait", "UTF-8"),
         ("tea".encode("utf-16-le"), "UTF-8"),
     ],
 )
@@ -64,3 +70,25 @@ def test_tiny_shakespeare_by_name(real_data):
     data = jn.datasets.load("tinyshakespeare")
     assert (len(data.classes), *map(len, data.arrays.values())) == (65, 1_003_854, 111_540)  # as in nanoGPT
     assert data.decode(next(iter(data.train))[0]).startswith("First Citizen:\n")
+
+
+def test_accents_and_syllables_are_composed_across_pieces(load, monkeypatch):
+    monkeypatch.setattr(text, "_PIECE", 3)
+    saved = "e\u0301\u0323 \u1112\u1161\u11ab\u1100\u1173\u11af\u4e00=\u0338" * 7
+    data = load(saved, context=2)
+    assert data.decode(np.concatenate(list(data.arrays.values()))) == unicodedata.normalize("NFC", saved)
+
+
+def test_a_long_text_takes_little_more_than_its_size_and_is_int32_to_a_run(load, tmp_path):
+    load("ab" * 99)
+    (tmp_path / "long.txt").write_text("abcdefg🙂\n" * 300_000, "utf-8")
+    tracemalloc.start()
+    data = jn.datasets.load(tmp_path / "long.txt", context=4)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * (tmp_path / "long.txt").stat().st_size
+    tokens = np.tile(np.array([1, 2, 3, 4, 5, 6, 7, 8, 0], np.int32), 300_000)
+    assert data.encoding.checksum == f"{zlib.crc32(tokens):08x}"
+    plain = jn.Dataset.from_tokens(tokens[:2_430_000], 4)
+    assert [*map(fingerprint, data.train.links())] == [*map(fingerprint, plain.links())]
+    assert digest(data.train.stored_arrays()) == digest(plain.stored_arrays())

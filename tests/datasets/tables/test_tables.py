@@ -68,6 +68,9 @@ SAVED_OTHERWISE = {
     "a minus before the currency": CLEAN.replace("-9.0", "-$9.00").replace("-7.5", "-7.5 €"),
     "an accountant's zero": CLEAN.replace(",0.0,", ", $-   ,"),
     "two files joined": HEADER + "".join(ROWS[:9]) + HEADER + "".join(ROWS[9:]),
+    "runs of spaces": CLEAN.replace(",", "   ").replace("red", '"red"'),
+    "Windows-1252": CLEAN.replace("length", "länge (€)").encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -113,7 +116,7 @@ def test_duckdb_may_not_fetch_extensions(load, monkeypatch):
     [
         (CLEAN.replace(",1050", ""), {}, "Line 4 of .* has 3 cells, but the header has 4"),
         ("Title\n" + CLEAN + "a,1,2,red,extra\n", {}, "Line 33 of .* has 5 cells"),
-        (CLEAN.replace(",", " "), {}, "single column"),
+        (CLEAN.replace(",", ":"), {}, "single column"),
         (CLEAN.replace("1050", "about 1050"), {}, "'mass' .* 'about 1050' in data row 3"),
         (CLEAN.replace("1050", "inf"), {}, "'mass' .* 'inf' in data row 3"),
         (CLEAN.replace(",red", " g,red").replace(",green", " g,green"), {}, "'1000 g' in data row 1"),
@@ -128,8 +131,11 @@ def test_duckdb_may_not_fetch_extensions(load, monkeypatch):
         (HEADER, {}, "no rows"),
         ("", {}, "empty"),
         ("<!DOCTYPE html>\n<html>", {}, "HTML"),
-        (CLEAN.replace("red", "grün").encode("cp1252"), {}, "UTF-8"),
-        (CLEAN.encode("utf-16"), {}, "UTF-8"),
+        (CLEAN.encode() + b"\x81", {}, "UTF-8"),
+        ('{"kind": 1}\n{"kind": 2,}', {"name": "table.jsonl"}, "Line 2 of .* not JSON"),
+        ("[1, 2]", {"name": "table.json"}, "one object for each row"),
+        (CLEAN, {"drop": "weight"}, "no column 'weight'"),
+        (CLEAN, {"split_by": "colour", "validation": 0.1}, "too few values of 'colour'"),
         (b"PAR1 cut short", {"name": "table.parquet"}, "truncated"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -159,6 +165,11 @@ def test_identifiers_and_rows_without_a_target_are_dropped_aloud(load):
         (["A", "a", "None"], "multiclass", ("A", "None", "a"), np.int32),
         (["0.5", "1.5", "2"], "regression", (), np.float32),
         (range(18, 70), "regression", (), np.float32),
+        (range(80), "regression", (), np.float32),
+        ([0] * 30 + [1] * 20 + [2] * 9 + [3] * 3 + [4], "regression", (), np.float32),
+        (["+1", "-1", "1.0", "+1"], "binary", ("-1", "+1"), np.float32),
+        (["AS", "EU", "NA"], "multiclass", ("AS", "EU", "NA"), np.int32),
+        (["YES", "NO", "NA"], "binary", ("NO", "YES"), np.float32),
     ],
 )
 def test_the_task_is_inferred(load, values, task, classes, dtype):
@@ -204,6 +215,9 @@ def test_columns_that_pandas_numbered(load, tmp_path):
         (",", [f"{n // 2},{n % 2}" for n in range(30)]),
         ("Unnamed: 0.1", range(30)),
         ("No.", range(30)),
+        ("customerid", range(7, 97, 3)),
+        ("Order", range(530, 500, -1)),
+        ("PID", [n * 7 % 30 for n in range(30)]),
         ("Sr_No", range(30)),
         ("Id", [n - n % 9 // 8 for n in range(30)]),
     ],
@@ -223,13 +237,13 @@ def test_files_to_predict_on_are_told_by_their_extension(load, tmp_path):
     like = load(CLEAN, name="with_idx.csv").encoding
     assert load_inputs(tmp_path / "with_idx.csv", like)[0].shape == (30, 4)
     (tmp_path / "new.xlsx").write_bytes(b"PK\3\4\xff")
-    with pytest.raises(ValueError, match="new.xlsx is a spreadsheet. Save it as CSV"):
+    with pytest.raises(ValueError, match="new.xlsx cannot be read as a workbook"):
         load_inputs(tmp_path / "new.xlsx", like)
 
 
 def test_the_shared_tables(real_data):
     penguins = jn.datasets.load(real_data("tables/penguins.csv"), target="Species")
-    assert (penguins.classes, penguins.encoding.shape) == (("Adelie", "Chinstrap", "Gentoo"), (3 + 4 + 2 + 1,))
+    assert (penguins.classes, penguins.encoding.shape) == (("Adelie", "Chinstrap", "Gentoo"), (3 + 4 + 2 + 1 + 5,))
     assert len(penguins.train) + len(penguins.test) == 344
     wine = jn.datasets.load(real_data("tables/winequality-red.csv"), target="quality", task="regression")
     assert (wine.encoding.shape, round(wine.encoding.target_mean, 1)) == ((11,), 5.6)
