@@ -9,6 +9,7 @@ nav:
   - Pretrained models: pretrained.md
   - Fine-tuning: fine-tuning.md
   - Training: training.md
+  - A look inside: inspecting.md
   - Checkpoints: checkpoints.md
   - Devices: devices.md
   - The command: command.md

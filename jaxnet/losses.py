@@ -5,6 +5,7 @@ Set an option with `functools.partial`. Where examples count unequally, the resu
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -74,9 +75,20 @@ def _smoothed(values: jax.Array, logits: jax.Array, smoothing: float) -> jax.Arr
     return (1 - smoothing) * values - smoothing * jax.nn.log_softmax(logits).mean(-1)
 
 
-def binary_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> jax.Array:
-    """Sigmoid cross-entropy against boolean, integer or float targets in 0..1, averaged over an example's logits."""
-    return optax.losses.sigmoid_binary_cross_entropy(*paired_binary("binary_cross_entropy", logits, targets)).mean(-1)
+def binary_cross_entropy(logits: ArrayLike, targets: ArrayLike, *, pos_weight: ArrayLike | None = None) -> jax.Array:
+    """Sigmoid cross-entropy against boolean, integer or float targets in 0..1, averaged over an example's logits.
+
+    `pos_weight`, a number or one for each logit, multiplies the loss of positive targets, as in PyTorch.
+    """
+    logits, targets = paired_binary("binary_cross_entropy", logits, targets)
+    if pos_weight is None:
+        return optax.losses.sigmoid_binary_cross_entropy(logits, targets).mean(-1)
+    if np.shape(pos_weight) not in ((), (1,), logits.shape[-1:]):
+        raise ValueError(f"pos_weight has shape {np.shape(pos_weight)}, but an example has {logits.shape[-1]} logits.")
+    if not isinstance(pos_weight, jax.core.Tracer) and not (np.asarray(pos_weight) >= 0).all():
+        raise ValueError(f"pos_weight must be at least 0, but got {pos_weight}.")
+    weight = jnp.broadcast_to(widened(pos_weight), logits.shape)
+    return (weight * targets * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)).mean(-1)
 
 
 def squared_error(outputs: ArrayLike, targets: ArrayLike) -> jax.Array:

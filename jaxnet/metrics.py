@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxnet import scikit
+from jaxnet import losses, scikit, tallies
 from jaxnet.batches import as_arrays
 from jaxnet.errors import positive_int
+from jaxnet.tallies import Tallied, Tally
 from jaxnet.targets import (
     Labels,
     PerExample,
@@ -23,7 +25,19 @@ from jaxnet.targets import (
     paired_binary,
 )
 
-__all__ = ["accuracy", "binary_accuracy", "top_k", "whole"]
+__all__ = [
+    "accuracy",
+    "auc",
+    "binary_accuracy",
+    "f1",
+    "iou",
+    "perplexity",
+    "precision",
+    "r2",
+    "recall",
+    "top_k",
+    "whole",
+]
 
 
 def accuracy(logits: ArrayLike, targets: ArrayLike, *, ignore: int | None = None) -> PerExample:
@@ -64,6 +78,30 @@ def binary_accuracy(logits: ArrayLike, targets: ArrayLike) -> jax.Array:
     return jnp.where(jnp.isnan(targets), targets, (logits > 0) == (targets > 0.5)).mean(-1)
 
 
+precision = Tallied(partial(tallies.of_classes, "precision"))
+"""The share of a class's predictions that are right. Its options are those of `f1`."""
+
+recall = Tallied(partial(tallies.of_classes, "recall"))
+"""The share of a class's examples that are found. Its options are those of `f1`."""
+
+f1 = Tallied(partial(tallies.of_classes, "f1"))
+"""The harmonic mean of precision and recall: of class 1 if there are two, and else averaged over the classes.
+
+`functools.partial` sets `average` ("binary", "macro", "micro", "weighted" or None), `ignore` and `multilabel`.
+"""
+
+iou = Tallied(partial(tallies.of_classes, "iou"))
+"""Intersection over union, as for a label per pixel. Its options are those of `f1`."""
+
+
+@Tallied
+def perplexity(logits: ArrayLike, targets: ArrayLike, *, ignore: int | None = None) -> Tally:
+    """The exponential of the mean cross-entropy over all tokens."""
+    result = losses.cross_entropy(logits, targets, ignore=ignore)
+    values, weights = result if isinstance(result, tuple) else (result, jnp.ones_like(result))
+    return Tally(values[..., None], weights, "perplexity")
+
+
 @dataclass(frozen=True)
 class Whole:
     """A metric over all outputs at once, made by `whole`."""
@@ -91,7 +129,7 @@ class Whole:
 
 
 def whole(fn: Callable[..., Any]) -> Whole:
-    """Make a metric that is no mean over examples, such as R², AUC or F1.
+    """Make a metric that is no mean over examples, such as a median or a correlation.
 
     `fn(outputs, targets)` runs once, on NumPy arrays that hold the whole evaluation. It is left out of training
     steps. A function from scikit-learn gets the targets first, and where it scores classes, the labels, probabilities
@@ -103,3 +141,24 @@ def whole(fn: Callable[..., Any]) -> Whole:
     0.5
     """
     return Whole(scikit.adapted(fn))
+
+
+class _OverRows(Whole):
+    """A whole metric for which each step or pixel is an example, and only the outputs' last axis runs within one."""
+
+    def __call__(self, outputs: Any, targets: Any, weights: Any = None) -> float:
+        outputs, targets = as_arrays((outputs, targets))
+        if outputs.ndim > 2:
+            leading = outputs.shape[:-1]
+            if targets.shape[: len(leading)] != leading:
+                raise ValueError(f"Outputs of shape {outputs.shape} do not pair with targets of shape {targets.shape}.")
+            weights = None if weights is None else np.repeat(weights, np.prod(leading) // np.size(weights))
+            outputs, targets = (x.reshape(-1, *x.shape[len(leading) :]) for x in (outputs, targets))
+        return super().__call__(outputs, targets, weights)
+
+
+auc: Whole = _OverRows(scikit.auc)
+"""The area under the ROC curve. With more than two classes, the mean over those that occur, each against the rest."""
+
+r2: Whole = _OverRows(scikit.r2)
+"""The share of the targets' variance that the outputs explain, averaged over an example's outputs."""

@@ -33,6 +33,26 @@ def adapted(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def auc(logits: np.ndarray, targets: np.ndarray, sample_weight: np.ndarray | None = None) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    logits, targets = (x[:, 0] if x.shape[1:] == (1,) else x for x in (logits.astype(np.float64), targets))
+    if logits.ndim == targets.ndim:
+        _refuse_one_hot(targets)
+    else:
+        _check_labels("auc", targets, logits.shape[-1])
+    if (scores := _scores(logits, targets)).ndim > targets.ndim:
+        present = np.unique(targets).astype(int)
+        scores, targets = scores[:, present], targets[:, None] == present
+    return roc_auc_score(targets, scores, sample_weight=sample_weight)
+
+
+def r2(outputs: np.ndarray, targets: np.ndarray, sample_weight: np.ndarray | None = None) -> float:
+    from sklearn.metrics import r2_score
+
+    return r2_score(targets.astype(np.float64), outputs.astype(np.float64), sample_weight=sample_weight)
+
+
 def _check_labels(name: str, labels: np.ndarray, classes: int) -> None:
     if (outside := labels[(labels < 0) | (labels >= classes)]).size:
         raise OutOfRange(

@@ -1,5 +1,7 @@
 """How losses and metrics pair outputs with targets: row by row, never by broadcasting."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,15 @@ class Weighted(NamedTuple):
 
     values: jax.Array
     weights: jax.Array
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """Logits that are too many to hold. `finish` makes them from any steps of `features`, which may be padded."""
+
+    features: Any
+    finish: Callable[[Any], Any]
+    vocabulary: int
 
 
 class Labels(NamedTuple):

@@ -64,6 +64,22 @@ def select(tree: PyTree, patterns: str | Iterable[str]) -> set[str]:
     return selected
 
 
+def outermost(paths: Iterable[str], patterns: str | Iterable[str]) -> list[str]:
+    """Return, in their order, the outermost of `paths` that each pattern matches, but for those that `!` takes out.
+
+    >>> outermost(["a", "a/b", "a/c", "d"], ["*", "a/*", "!a/c"])
+    ['a', 'a/b', 'd']
+    """
+    tree, patterns = dict.fromkeys(paths, 0), [patterns] if isinstance(patterns, str) else list(patterns)
+    each = [select(tree, pattern) for pattern in patterns if not pattern.startswith("!")] or [set(tree)]
+    left = select(tree, patterns)
+    return [
+        path
+        for path in tree
+        if path in left and any(path in own and path.rpartition("/")[0] not in own for own in each)
+    ]
+
+
 def joined(path: str, name: str) -> str:
     """Return the path of `name` within `path`, which is empty at the root."""
     return f"{path}/{name}" if path else name

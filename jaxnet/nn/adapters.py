@@ -24,13 +24,14 @@ _LEAVES = ("lora_a", "lora_b")
 
 @dataclass(frozen=True, repr=False)
 class LoRA(Layer):
-    """A dense layer plus `x @ lora_a @ lora_b`."""
+    """A dense layer plus `scale * x @ lora_a @ lora_b`."""
 
     layer: Dense
     rank: int
+    scale: float = 1.0
 
     kind = "lora"
-    stepwise = True
+    stepwise = postponable = True
 
     def init(self, key: Key, x: Any) -> PyTree:
         params = self.layer.init(key, x)
@@ -40,16 +41,24 @@ class LoRA(Layer):
         own = {name: value for name, value in params.items() if name not in _LEAVES}
         y, buffers = self.layer.forward(own, buffers, x, key=key, train=train)
         a, b = leaf(params, "lora_a", (x.shape[-1], self.rank)), leaf(params, "lora_b", (self.rank, y.shape[-1]))
-        return (y + ops.dense(ops.dense(jnp.asarray(x, a.dtype), a), b)).astype(y.dtype), buffers
+        narrow = ops.dense(jnp.asarray(x, a.dtype), a)
+        return (y + ops.dense(narrow if self.scale == 1 else self.scale * narrow, b)).astype(y.dtype), buffers
 
 
 def lora(
-    model: Layer, params: PyTree, key: Key, rank: int = 8, where: str | Iterable[str] = "*"
+    model: Layer,
+    params: PyTree,
+    key: Key,
+    rank: int = 8,
+    where: str | Iterable[str] = "*",
+    *,
+    alpha: float | None = None,
 ) -> tuple[Layer, PyTree]:
     """Return the model and params with an adapter for each `Dense` layer at or under a path that `where` matches.
 
     Such a layer adds `x @ lora_a @ lora_b` to its output. The two new leaves lie beside its kernel, and are float32
     even if that is bfloat16. `lora_b` starts at zero, so the outputs do not change. Train with `freeze="!*/lora_*"`.
+    `alpha` multiplies what is added by `alpha / rank`, as PEFT's `lora_alpha` does.
 
     >>> from jaxnet import nn
     >>> model, key = nn.Sequential(body=nn.Dense(16), head=nn.Dense(2)), jax.random.key(0)
@@ -58,6 +67,9 @@ def lora(
     {'bias': (16,), 'kernel': (32, 16), 'lora_a': (32, 4), 'lora_b': (4, 16)}
     """
     rank, paths = positive_int("rank", rank), matching(model, where)
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be a positive number, but got {alpha!r}.")
+    scale = 1.0 if alpha is None else float(alpha) / rank
     layers = {path: layer for path, layer in walk(model) if path in paths}
     if adapted := [path for path, layer in layers.items() if isinstance(layer, LoRA)]:
         raise fault(adapted[0], "has an adapter already. Call nn.merge_lora first, or leave it out of where=.")
@@ -69,7 +81,7 @@ def lora(
     for path in _owning(model, chosen):
         for name, value in _new_adapter(child_key(key, path), _weight(params, path, "kernel"), rank).items():
             params = ties.put(params, joined(path, name), value)
-    return rebuilt(model, lambda path, layer: LoRA(chosen[path], rank) if layer is chosen.get(path) else None), params
+    return rebuilt(model, lambda at, layer: LoRA(chosen[at], rank, scale) if layer is chosen.get(at) else None), params
 
 
 def merge_lora(model: Layer, params: PyTree) -> tuple[Layer, PyTree]:
@@ -77,8 +89,9 @@ def merge_lora(model: Layer, params: PyTree) -> tuple[Layer, PyTree]:
 
     A kernel keeps its dtype. In bfloat16 that rounds small changes away, so for exact results widen the params first.
     """
-    for path in _owning(model, [path for path, layer in walk(model) if isinstance(layer, LoRA)]):
-        merged = _merged(*(_weight(params, path, name) for name in ("kernel", *_LEAVES)))
+    scales = {path: layer.scale for path, layer in walk(model) if isinstance(layer, LoRA)}
+    for path in _owning(model, scales):
+        merged = _merged(*(_weight(params, path, name) for name in ("kernel", *_LEAVES)), scales[path])
         for name, value in {"kernel": merged, **dict.fromkeys(_LEAVES)}.items():
             params = ties.put(params, joined(path, name), value)
     if left := [path for path, _ in named_leaves(params) if path.rpartition("/")[2] in _LEAVES]:
@@ -94,8 +107,8 @@ def _new_adapter(key: Key, kernel: jax.Array, rank: int) -> dict[str, jax.Array]
 
 
 @jax.jit
-def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    return (kernel + jnp.matmul(a, b, precision="highest")).astype(kernel.dtype)
+def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    return (kernel + scale * jnp.matmul(a, b, precision="highest")).astype(kernel.dtype)
 
 
 def _weight(params: PyTree, path: str, name: str) -> jax.Array:

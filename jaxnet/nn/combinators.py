@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet.nn.core.checks import fault, require_axes
-from jaxnet.nn.core.container import Container
-from jaxnet.nn.core.layer import LayerLike, Padded, altered, settle
+from jaxnet.nn.core.container import Container, run_model
+from jaxnet.nn.core.layer import Key, LayerLike, Padded, altered, settle
 from jaxnet.nn.core.masks import bare, checked, context_of, is_padded, with_context
 from jaxnet.nn.core.stepwise import Call
 from jaxnet.nn.core.unaware import run_function
 from jaxnet.nn.fusing import fused
+from jaxnet.nn.postponing import postponing
 from jaxnet.tree import PyTree
 
 
@@ -35,6 +36,11 @@ class Sequential(Container):
         for name, _ in self.children:
             x = call(name, x)
         return x
+
+    def forward_with_masks(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> PyTree:
+        plain = type(self).combine is Sequential.combine and type(self).forward is Container.forward
+        model = altered(self, children=postponing(self.children)) if plain else self
+        return run_model(model, params, buffers, x, key, train)
 
     def _fused(self) -> Container:
         if type(self).combine is not Sequential.combine:

@@ -39,7 +39,7 @@ class Dense(Layer):
     kernel_init: Initializer = LECUN
     bias_init: Initializer = ZEROS
 
-    stepwise = True
+    stepwise = postponable = True
 
     def __post_init__(self) -> None:
         if self.features is not None:

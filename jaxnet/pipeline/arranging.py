@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.pipeline import shuffling
 from jaxnet.pipeline.arrays import as_array
-from jaxnet.pipeline.plans import Batch, Pin, Repeat, Select, Shuffle
+from jaxnet.pipeline.plans import RANDOM, Batch, Pin, Repeat, Sample, Select, Shuffle
 from jaxnet.pipeline.stages import Stage
 from jaxnet.pipeline.streams import Cached, Map, Prefetch, Window
 
@@ -38,6 +38,29 @@ def shuffle(stage: Stage, buffer: int | None, seed: int) -> Stage:
     return Shuffle(stage, buffer, seed)
 
 
+def sample(stage: Stage, weights: Any, draws: int | None, seed: int) -> Stage:
+    """Draw row numbers in proportion to their weights."""
+
+    def sample_from(stage: Stage) -> Stage:
+        if stage.count(RANDOM):
+            raise ValueError(
+                "The weights no longer line up after a shuffle. Call sample in its place: it shuffles too."
+            )
+        if stage.source is None or stage.shape or not isinstance(length := stage.cardinality, int):
+            raise ValueError(
+                "sample draws from stored examples. Call it after from_arrays, and before batch or filter."
+            )
+        chances = np.asarray(as_array(weights), np.float64)
+        if chances.shape not in ((length,), (length, 1)):
+            raise ValueError(f"sample needs one weight for each of {length} elements, but got shape {chances.shape}.")
+        if not ((chances >= 0).all() and 0 < chances.sum() < math.inf):
+            raise ValueError("The weights must be finite and at least 0, and not all 0.")
+        bounds = chances.cumsum()
+        return Sample(stage, bounds / bounds[-1], draws or length, seed)
+
+    return before_maps(stage, sample_from)
+
+
 def selection(stage: Stage, chosen: slice | np.ndarray) -> Stage:
     """Select elements. From a shuffled set, select once, in the first epoch, and shuffle only that selection anew."""
     if isinstance(chosen, slice) and (chosen.start or 0, chosen.stop, chosen.step or 1) == (0, None, 1):
@@ -58,15 +81,42 @@ def split(stage: Stage, length: int, fraction: float, seed: int, stratify: Any) 
     """Select a random fraction of the elements, and the rest."""
     if not 0 < fraction < 1:
         raise ValueError(f"fraction must lie between 0 and 1, but got {fraction!r}.")
+    _refuse_leaks(stage, length)
+    labels = None if stratify is None else _labels(stage, length, stratify)
+    mask = shuffling.choose(length, min(max(round(fraction * length), 1), length - 1), seed, labels)
+    return selection(stage, mask), selection(stage, ~mask)
+
+
+def folds(stage: Stage, count: int, seed: int) -> list[tuple[Stage, Stage]]:
+    """Deal the examples behind batches into folds at random. Return the batches without each fold, and of it."""
+    if not isinstance(stage, Batch) or stage.source is None or len(stage.shape) != 1:
+        raise ValueError(
+            "Folds are cut from stored examples in batches, as in from_arrays((x, y)).shuffle(seed=0).batch(64), with "
+            "batch last and no map or filter. Put preprocessing and augmentation in the model."
+        )
+    examples, length = stage.parent, stage.parent.cardinality
+    _refuse_leaks(examples, length)
+    if not isinstance(length, int) or not 2 <= count <= length:
+        raise ValueError(f"The number of folds must be from 2 to the {length} examples, but is {count}.")
+    numbers = shuffling.permutation(length, None, (seed,))(np.arange(length)) % count
+    return [
+        (
+            replace(stage, parent=selection(examples, numbers != fold)),
+            Batch(selection(examples, numbers == fold), stage.size),
+        )
+        for fold in range(count)
+    ]
+
+
+def _refuse_leaks(stage: Stage, length: Any) -> None:
     if length < 2:
         raise ValueError(f"A split needs at least 2 elements, but this data set has {length}.")
     if stage.count(Repeat):
         raise ValueError("Copies of one example would land on both sides of this split. Call split before repeat.")
+    if stage.count(Sample):
+        raise ValueError("Copies of one example would land on both sides of this split. Call split before sample.")
     if _overlaps(stage):
         raise ValueError("Overlapping windows would land on both sides of this split. Split before cutting windows.")
-    labels = None if stratify is None else _labels(stage, length, stratify)
-    mask = shuffling.choose(length, min(max(round(fraction * length), 1), length - 1), seed, labels)
-    return selection(stage, mask), selection(stage, ~mask)
 
 
 def _fixed(stage: Stage, chosen: slice | np.ndarray, size: int, drop_remainder: bool) -> Stage:

@@ -25,7 +25,7 @@ def links(last: Stage) -> Iterator[Link]:
             source = stage.source
             # The first and the last element show what `gather` makes of the arrays.
             ends = source.gather(source.arrays, np.array([0, source.length - 1][: source.length], np.intp))
-            yield Link("settings", (source.length, *named_leaves(source.arrays), *named_leaves(ends)))
+            yield Link("settings", (source.length, *named_leaves(source.meaning or source.arrays), *named_leaves(ends)))
         elif isinstance(stage, Map):
             yield Link("map", stage.fn)
         elif isinstance(stage, Filter):

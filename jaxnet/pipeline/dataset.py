@@ -107,6 +107,19 @@ class Dataset:
         shuffled._passes = Counter()
         return shuffled
 
+    def sample(
+        self, weights: Any, count: int | None = None, *, seed: int | np.random.Generator | None = 0
+    ) -> "Dataset":
+        """Draw elements with replacement, in proportion to `weights`: in each epoch `count`, or as many as there are.
+
+        >>> [int(number) for number in Dataset.range(3).sample([0, 0, 5], 4)]
+        [2, 2, 2, 2]
+        """
+        draws, seed = None if count is None else positive_int("count", count), as_seed(seed)
+        sampled = self._then(arranging.sample(self._stage, weights, draws, seed), f"sample(seed={seed})")
+        sampled._passes = Counter()
+        return sampled
+
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes, or with None or -1, passes without end. An earlier `shuffle` orders each pass anew."""
         times = None if count is None else _count_or_all(count)
@@ -167,6 +180,14 @@ class Dataset:
         chosen, rest = arranging.split(self._stage, len(self), fraction, as_seed(seed), stratify)
         return self._then(chosen, f"split({fraction:.3g})[0]"), self._then(rest, f"split({fraction:.3g})[1]")
 
+    def folds(self, count: int, *, seed: int = 0) -> list[tuple["Dataset", "Dataset"]]:
+        """Deal the examples of these batches into `count` folds. Return the batches without each fold, and of it."""
+        pairs = arranging.folds(self._stage, positive_int("folds", count), as_seed(seed))
+        return [
+            (self._then(rest, f"folds({count})[{fold}][0]"), self._then(held, f"folds({count})[{fold}][1]"))
+            for fold, (rest, held) in enumerate(pairs)
+        ]
+
     def map(self, fn: Callable[..., Nest], workers: int = 1) -> "Dataset":
         """Apply `fn` to each element, unpacking a tuple into arguments. Several `workers` threads keep the order."""
         stage = streams.Map(self._stage, fn, positive_int("workers", workers))
@@ -220,7 +241,7 @@ class Dataset:
 
     def stored_arrays(self) -> list[Nest]:
         """Return the arrays that the pipeline starts from, uncopied."""
-        return [stage.source.arrays for stage in self._stage.upstream() if isinstance(stage, Rows)]
+        return [each.source.meaning or each.source.arrays for each in self._stage.upstream() if isinstance(each, Rows)]
 
     def row_blocks(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:
         """Yield the rows of `source` behind a pass, from batch `start` on, as `(batches, batch_size)` arrays."""
@@ -254,7 +275,7 @@ class Dataset:
     def _then(self, stage: Stage, call: str) -> "Dataset":
         recipe = f"{self._recipe}.{call}"
         derived = Dataset(stage, recipe if len(recipe) <= 200 else f"{recipe[:80]} … {recipe[-110:]}")
-        if any(isinstance(before, plans.Shuffle) for before in self._stage.upstream()):
+        if self._stage.count(plans.RANDOM):
             derived._passes = self._passes  # so that `shuffled.batch(64)`, written inside an epoch loop, reshuffles
         return derived
 

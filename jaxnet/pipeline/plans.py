@@ -69,6 +69,23 @@ class Shuffle(Reordering):
 
 
 @dataclass(eq=False)
+class Sample(Reordering):
+    """New draws with replacement in each epoch. `bounds` are the running sums of the chances, and end in 1."""
+
+    bounds: np.ndarray
+    draws: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cardinality, self.repeated, self.reshuffling = self.draws, True, None
+
+    def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        numbers = shuffling.uniform(positions, (self.seed, self.parent.count(Sample), epoch))
+        return self.parent.rows(epoch, self.bounds.searchsorted(numbers, "right"))
+
+
+@dataclass(eq=False)
 class Repeat(Reordering):
     """Several passes of the parent, or with `times=None`, passes without end."""
 
@@ -100,7 +117,7 @@ class Repeat(Reordering):
         if not isinstance(self.parent.cardinality, int):
             return self.parent.rows(self._parent_epoch(epoch, 0), positions)
         laps, places = np.divmod(positions, self.parent.cardinality)
-        if not self.count(Shuffle):
+        if not self.count(RANDOM):
             return self.parent.rows(0, places)
         rows = np.empty((len(positions), *self.shape), np.intp)
         by_lap = np.argsort(laps, kind="stable")
@@ -198,6 +215,10 @@ class Lanes(Reordering):
     def rows(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         step, lane = np.divmod(positions, self.lanes)
         return self.parent.rows(epoch, (lane * self.steps + step) * self.stride)
+
+
+RANDOM = (Shuffle, Sample)
+"""The stages whose order changes from epoch to epoch."""
 
 
 def _count_groups(length: int, size: int, drop_remainder: bool) -> int:

@@ -11,7 +11,7 @@ type Entropy = tuple[int, ...]
 # Past this length a stored permutation takes more memory than the tokens that it would shuffle.
 _LONGEST_STORED = 2**22
 _ROUNDS = 6
-_DRAINING, _REPLACING, _CHOOSING = 0, 1, 2  # each purpose draws its own numbers from one entropy
+_DRAINING, _REPLACING, _CHOOSING, _SAMPLING = range(4)  # each purpose draws its own numbers from one entropy
 
 
 def as_seed(seed: Any) -> int:
@@ -56,6 +56,15 @@ def choose(length: int, count: int, seed: int, labels: np.ndarray | None) -> np.
     mask = np.zeros(length, bool)
     mask[order[(2 * np.arange(count) + 1) * length // (2 * count)]] = True
     return mask
+
+
+def uniform(positions: np.ndarray, entropy: Entropy) -> np.ndarray:
+    """Return the numbers at these positions of one endless random sequence in [0, 1). This is SplitMix64."""
+    bits = (positions.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
+    bits += _generator(entropy, _SAMPLING).integers(2**64, dtype=np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift)) * factor
+    return ((bits ^ (bits >> 31)) >> 11) / 2**53
 
 
 def _generator(entropy: Entropy, purpose: int) -> np.random.Generator:

@@ -1,6 +1,6 @@
 """Stored arrays, and how a row number picks an element from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,24 @@ _LONGEST_STORED_RANGE = 2**20
 
 
 @dataclass(frozen=True, eq=False)
+class AsInt32:
+    """Tokens that are stored in fewer bytes, but are int32 to a model and to the digests that tell runs apart."""
+
+    stored: np.ndarray
+    dtype = np.dtype(np.int32)
+
+    @property
+    def size(self) -> int:
+        return self.stored.size
+
+    def __getitem__(self, chosen: slice) -> "AsInt32":
+        return AsInt32(self.stored[chosen])
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        return (self.stored[at : at + 2**16].astype(self.dtype) for at in range(0, self.size, 2**16))
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
     """What an index plan reads from.
 
@@ -22,6 +40,7 @@ class Source:
         length: The number of rows.
         traceable: Whether `gather` is pure indexing, and so works on traced JAX arrays too.
         overlapping: Whether neighbouring rows share data.
+        meaning: What `arrays` stand for, if they are a compact form of it.
     """
 
     arrays: Nest
@@ -29,6 +48,7 @@ class Source:
     length: int
     traceable: bool = True
     overlapping: bool = False
+    meaning: AsInt32 | None = None
 
     def __repr__(self) -> str:
         return f"<Source of {describe(self.arrays)}>"
@@ -66,16 +86,18 @@ def of_range(numbers: range) -> Source:
 
 def of_tokens(tokens: Any, length: int, *, overlapping: bool) -> Source:
     """Row i is the window of `length` tokens from offset i, with the same window one token later."""
-    tokens = as_array(tokens)
+    meaning = tokens if isinstance(tokens, AsInt32) else None
+    tokens = meaning.stored if meaning else as_array(tokens)
     if tokens.ndim == 0 or len(tokens) <= length:
         raise ValueError(f"Windows of {length} need an array of at least {length + 1} tokens, not {describe(tokens)}.")
     steps = np.arange(length, dtype=np.int32)
 
     def gather(tokens: Any, rows: Any) -> tuple[Any, Any]:
         window = rows[..., None] + steps
-        return tokens[window], tokens[window + 1]
+        x, y = tokens[window], tokens[window + 1]
+        return (x.astype(np.int32), y.astype(np.int32)) if meaning else (x, y)
 
-    return Source(tokens, gather, len(tokens) - length, len(tokens) < 2**31, overlapping)
+    return Source(tokens, gather, len(tokens) - length, len(tokens) < 2**31, overlapping, meaning)
 
 
 def side_by_side(sources: Sequence[Source], rebuild: Callable[[Sequence[Nest]], Nest]) -> Source:

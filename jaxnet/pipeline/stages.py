@@ -64,7 +64,7 @@ class Stage:
             yield from _runs(self.rows(epoch, np.arange(start, stop)))
             start = stop
 
-    def count(self, kind: type["Stage"]) -> int:
+    def count(self, kind: type["Stage"] | tuple[type["Stage"], ...]) -> int:
         """Count the stages of one kind in the pipeline that ends here."""
         return sum(isinstance(stage, kind) for stage in self.upstream())
 

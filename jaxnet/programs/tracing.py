@@ -50,6 +50,11 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Trace:
     return Trace(*jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes_of(args)))
 
 
+def tracing() -> Any:
+    """Return a value that is equal only within the same `jit`, `grad` or other transformation."""
+    return core.get_opaque_trace_state()
+
+
 def outermost() -> bool:
     """Tell whether no `jit`, `grad` or other transformation is tracing. Only then may a call have compiler options."""
     return core.get_opaque_trace_state() == _untraced()

@@ -1,16 +1,20 @@
 """The objective that scores a model's outputs against targets."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 
 from jaxnet.batches import first_sizes
 from jaxnet.metrics import Whole
-from jaxnet.reports.averages import Collected, Mean, Sum, plain_values
-from jaxnet.targets import PerExample
+from jaxnet.programs.fixed import made_of
+from jaxnet.reports.averages import Collected, Mean, Pooled, Sum, plain_values
+from jaxnet.tallies import Tallied, Tally
+from jaxnet.targets import PerExample, Postponed
 from jaxnet.training.objective import Metrics, Objective, Result, check_names
-from jaxnet.training.padding import at_real_steps, split_masks, without_padding
+from jaxnet.training.padding import at_real_steps, split_masks, unless_padding_counts, without_padding
+from jaxnet.training.pieces import scored_in_pieces
 from jaxnet.training.weighing import Scorer, mean_of, read_result, sparing_gradient, with_batch_weights, without_missing
 from jaxnet.tree import PyTree
 
@@ -38,45 +42,77 @@ def supervised(model: Model, loss: Loss, metrics: Mapping[str, Measure | Whole] 
         raise TypeError("metrics must be a dict of names and functions, such as {'accuracy': jn.metrics.accuracy}.")
     measures = dict(metrics or {})
     check_names(measures, "loss", "step", "epoch")
+    wholes = {name: measure for name, measure in measures.items() if isinstance(measure, Whole)}
+    each_step = {name: _tallying(measure) for name, measure in measures.items() if name not in wholes}
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
         x, y, given = _parts(batch)
         returned = getattr(model, "forward_with_masks", model.forward)(params, buffers, x, key=key, train=train)
         if not isinstance(returned, tuple):
             raise TypeError(f"{type(model).__name__}.forward must end with `return output, buffers`.")
-        (outputs, masks), buffers = split_masks(returned[0]), returned[1]
+        (outputs, buffers), weightless = returned, list[jax.Array]()
+        names: list[str | None] = []
 
-        def minimised(what: str, score: Scorer, result: Any) -> Mean:
-            values, weights = read_result(what, result, score, outputs, y)
-            if weights is not None:
-                weightless.append(weights == 0)
-            weights = with_batch_weights(what, values, weights, given)
-            weights = without_padding(what, score, outputs, masks, y, values, weights)
-            return mean_of(sparing_gradient(score, outputs, y, values, weights) if train else values, weights)
+        def means(outputs: PyTree, y: PyTree, given: Any) -> list[Mean]:
+            """Those of the losses, whose names go to `names`, and then those of the metrics."""
+            outputs, masks = split_masks(outputs)
+            unweighed = masks if given is None or given.ndim == 1 else []  # A weight per step may see to the padding.
+            weightless.clear()
 
-        def measured(what: str, measure: Measure) -> Mean:
-            values, weights = read_result(what, measure(outputs, y), measure, outputs, y)
-            weights = with_batch_weights(what, values, weights, given)
-            weights = without_padding(what, measure, outputs, masks, y, values, weights)
-            return mean_of(values, without_missing(weights, values, weightless))
+            def minimised(name: str | None, result: Any) -> Mean:
+                what, score = ("The loss", loss) if name is None else (f"The loss {name!r}", _term(loss, name))
+                values, weights = read_result(what, result, score, outputs, y)
+                if weights is not None:
+                    weightless.append(weights == 0)
+                weights = with_batch_weights(what, values, weights, given)
+                weights = without_padding(what, score, outputs, masks, y, values, weights)
+                values = sparing_gradient(score, outputs, y, values, weights) if train else values
+                return mean_of(unless_padding_counts(what, score, outputs, unweighed, y, values), weights)
 
-        weightless: list[jax.Array] = []
-        results: Metrics
-        if isinstance(losses := loss(outputs, y), Mapping) and losses:
+            def measured(what: str, measure: Any) -> Mean:
+                if isinstance(result := measure(outputs, y), Tally):
+                    values, weights = result.terms[..., 0], result.weights
+                else:
+                    values, weights = read_result(what, result, measure, outputs, y)
+                weights = with_batch_weights(what, values, weights, given)
+                weights = without_padding(what, measure, outputs, masks, y, values, weights)
+                weights = without_missing(weights, values, weightless)
+                if isinstance(result, Tally):
+                    mean = jax.vmap(mean_of, (-1, None), Mean(0, None))(result.terms, weights)
+                    return Pooled(mean.value, mean.weight, result.formula)
+                return mean_of(unless_padding_counts(what, measure, outputs, unweighed, y, values), weights)
+
+            losses = loss(outputs, y)
+            losses = losses if isinstance(losses, Mapping) and losses else {None: losses}
             check_names(losses, "loss", *measures)
-            results = {name: minimised(f"The loss {name!r}", _term(loss, name), each) for name, each in losses.items()}
-            results["loss"] = Sum.of(list(results.values()))
-        else:
-            results = {"loss": minimised("The loss", loss, losses)}
-        for name, measure in measures.items():
-            if not isinstance(measure, Whole):
-                results[name] = measured(f"The metric {name!r}", measure)
-            elif not train:
-                weights = at_real_steps(masks, y, without_missing(given, y, weightless))
-                results[name] = Collected((outputs, y, weights), measure)
+            names[:] = losses
+            found = [minimised(name, result) for name, result in losses.items()]
+            return found + [measured(f"The metric {name!r}", measure) for name, measure in each_step.items()]
+
+        found = None
+        if isinstance(outputs, Postponed):
+            if train or not wholes:
+                found = scored_in_pieces(outputs, y, given, [loss, *each_step.values()], means)
+                weightless.clear()
+            outputs = None if found else outputs.finish(outputs.features)
+        found = found or means(outputs, y, given)
+        results: Metrics = dict(zip([*(name or "loss" for name in names), *each_step], found, strict=True))
+        if names != [None]:
+            results["loss"] = Sum.of(found[: len(names)])
+        for name, measure in () if train else wholes.items():
+            values, masks = split_masks(outputs)
+            weights = at_real_steps(masks, y, without_missing(given, y, weightless))
+            results[name] = Collected((values, y, weights), measure)
         return plain_values(results["loss"]), (buffers, {name: _bare(each, batch) for name, each in results.items()})
 
-    return Objective(fn, lambda batch: model.init_buffers(_parts(batch)[0]), supervised=True)
+    made_of(fn, model, loss, *measures.items())
+    return Objective(fn, lambda batch: model.init_buffers(_parts(batch)[0]), supervised=True, model=model)
+
+
+def _tallying(measure: Any) -> Scorer:
+    if isinstance(measure, partial) and isinstance(measure.func, Tallied):
+        return partial(measure.func.tally, **measure.keywords)
+    return measure.tally if isinstance(measure, Tallied) else measure
 
 
 def _term(loss: Scorer, name: str) -> Scorer:

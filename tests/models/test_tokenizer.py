@@ -186,6 +186,15 @@ def test_only_the_answer_and_its_end_count(tmp_path):
     assert real(*x) == [[2, 0, 1, 2, 1]]  # a space before the prompt, and none before the answer
 
 
+def test_each_reply_in_a_whole_chat_counts(tmp_path):
+    chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abba", strict=True)]
+    x, y, weights = next(iter(jn.models.answers([{"messages": chat}], gpt(tmp_path, chat_template=TEMPLATE)).batch(9)))
+    assert real(*x) == [[6, 0, 4, 5, 7, 1, 4, 5, 6, 1, 4, 5, 7, 0]]
+    assert (real(y, weights > 0), np.flatnonzero(weights).tolist()) == ([[1, 4, 0, 4]], [4, 5, 12, 13])
+    with pytest.raises(ValueError, match=r"Record 0: .*nothing to learn"):
+        jn.models.answers([{"messages": chat[:1]}], gpt(tmp_path, chat_template=TEMPLATE))
+
+
 @pytest.mark.slow
 def test_packed_records_give_the_loss_that_they_give_alone(tmp_path):
     tokenize = gpt(tmp_path, chat_template=TEMPLATE)

@@ -105,3 +105,13 @@ def test_float32_adapters_and_a_head_train_on_bfloat16_weights_and_are_saved_alo
     jax.tree.map(np.testing.assert_array_equal, jn.restore(tmp_path / "adapters", params, only=trained), tuned)
     with pytest.raises(ValueError, match="body has an adapter already"):
         nn.lora(model, tuned, KEY)
+
+
+def test_alpha_scales_the_adapter_and_its_merge():
+    x, kernel, a, b = np.random.default_rng(0).normal(size=(4, 2, 2)).astype(np.float32)
+    model, _ = nn.lora(
+        nn.Sequential(own=nn.Dense(2, False)), {"own": {"kernel": kernel}}, jax.random.key(0), 2, alpha=6
+    )
+    params = {"own": {"kernel": kernel, "lora_a": a, "lora_b": b}}
+    np.testing.assert_allclose(model.apply(params, x), x @ (kernel + 3 * a @ b), rtol=1e-5)
+    np.testing.assert_allclose(nn.merge_lora(model, params)[1]["own"]["kernel"], kernel + 3 * a @ b, rtol=1e-5)

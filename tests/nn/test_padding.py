@@ -260,3 +260,48 @@ def test_supervised_refuses_to_take_padded_steps_for_features():
     objective = jn.supervised(nn.Sequential(lambda x: x[..., 0]), jn.losses.squared_error)
     with pytest.raises(ValueError, match="would count the padding"):
         computed(lambda: objective({}, {}, (padded(STEPS), STEPS[..., 0]), KEY, True))
+
+
+ENDING = np.array([[[1.0], [2.0], [0.0]], [[3.0], [4.0], [5.0]]], np.float32)
+
+
+class Doubled(nn.Masked):
+    def forward(self, params, buffers, x, *, key, train):
+        y, buffers = super().forward(params, buffers, x, key=key, train=train)
+        return 2 * y, buffers
+
+
+class Averaged(nn.Sequential):
+    def forward(self, params, buffers, x, *, key, train):
+        y, buffers = super().forward(params, buffers, x, key=key, train=train)
+        return y.mean(1), buffers
+
+
+def test_a_mask_found_within_a_users_forward_comes_out_or_is_refused():
+    objective = jn.supervised(Doubled(jnp.abs), jn.losses.absolute_error)
+    assert computed(lambda: objective({}, {}, (ENDING, -np.ones((2, 3))), KEY, True)[0]) == pytest.approx(7)
+    agree(computed(lambda: nn.Sequential(Doubled(jnp.abs), nn.GlobalAvgPool()).apply({}, ENDING)), np.array([[3], [8]]))
+    with pytest.raises(ValueError, match="where the mask is lost"):
+        computed(lambda: nn.Sequential(Averaged(nn.Masked(jnp.abs))).apply({}, ENDING))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda o, y: abs(o[..., 0] - y).sum(1), None),
+        (lambda o, y: abs(o[:, :-1, 0] - y[:, 1:]), None),
+        (lambda o, y: abs(o[..., 0] - y).ravel(), None),
+        (lambda o, y: o[:, -1, 0], None),
+        (lambda o, y: o.sum((1, 2)), 7.5),
+        (lambda o, y: (o[:, :-1, 0], y[:, 1:] > 0), 8 / 3),
+    ],
+)
+def test_a_loss_over_time_is_refused_only_if_it_counts_the_padding(loss, expected):
+    objective, batches = jn.supervised(nn.Masked(nn.Dense(1, False)), loss), [(ENDING, np.array([[1, 1, -1], [1] * 3]))]
+    params = {"dense_0": {"kernel": np.ones((1, 1), np.float32)}}
+    if expected is None:
+        with pytest.raises(ValueError, match="counts the padding"):
+            jn.evaluate(objective, params, batches)
+    else:
+        assert jn.evaluate(objective, params, batches)["loss"] == pytest.approx(expected)

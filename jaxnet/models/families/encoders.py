@@ -51,7 +51,7 @@ class FirstStep(nn.Layer):
 class Shift(nn.Layer):
     """Add a learned `bias`."""
 
-    stepwise = True
+    stepwise = postponable = True
 
     def init(self, key: Key, x: Any) -> PyTree:
         return {"bias": full(x.shape[-1], 0, x.dtype)}

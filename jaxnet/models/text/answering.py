@@ -39,6 +39,7 @@ def answers(
 
     Args:
         records: The path of a JSON Lines file, or dicts. A prompt is a text, or a list of messages as for `chat`.
+            A record may instead be a whole chat, `{"messages": [...]}`, in which each reply of the assistant counts.
         tokenize: The model's tokenizer.
         fields: The names under which a record has its prompt and its answer.
         max_length: The most tokens in a row; by default the model's limit. Longer records are cut, with a warning.
@@ -50,14 +51,14 @@ def answers(
         raise ValueError(f"{tokenize.name} has no token that ends a text, so it cannot learn where an answer ends.")
     for place, record in placed_records(records):
         try:
-            example = _example(tokenize, *_fields(record, fields))
+            is_chat = isinstance(record, Mapping) and "messages" in record and fields[1] not in record
+            found = _turns(tokenize, record) if is_chat else [_example(tokenize, *_fields(record, fields))]
         except (TypeError, ValueError) as error:
             raise ValueError(f"{place}: {error}") from error
-        if limit and len(example.inputs) > limit:
+        if limit and any(len(example.inputs) > limit for example in found):
             too_long.append(place)
-            example = _Example(*(part[:limit] for part in example))
-        if any(example.counted):
-            examples.append(example)
+            found = [_Example(*(part[:limit] for part in example)) for example in found]
+        examples += [example for example in found if any(example.counted)]
     if not examples:
         raise ValueError(f"No answer begins within {limit} tokens. Raise max_length." if too_long else "No records.")
     if too_long:
@@ -91,12 +92,33 @@ def _fields(record: Any, fields: tuple[str, str]) -> tuple[Chat, str]:
     return prompt, answer
 
 
-def _example(tokenize: Tokenizer, prompt: Chat, answer: str) -> _Example:
+def _turns(tokenize: Tokenizer, record: Mapping[str, Any]) -> list[_Example]:
+    """Make an example of each reply. One that the next begins with, as under most templates, is merged into it."""
+    messages, tools = record["messages"], record.get("tools")
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise TypeError(f"'messages' must be a list of objects with a role and a content, but is {messages!r:.80}.")
+    examples: list[_Example] = []
+    for at in (at for at, message in enumerate(messages) if at and message.get("role") == "assistant"):
+        new = _example(tokenize, messages[:at], messages[at], tools)
+        if examples and [part[: len(examples[-1].inputs)] for part in new[:2]] == [*examples[-1][:2]]:
+            earlier = examples.pop().counted
+            new.counted[: len(earlier)] = earlier
+        examples.append(new)
+    if not examples:
+        raise ValueError("no message with the role 'assistant' follows another, so there is nothing to learn.")
+    return examples
+
+
+def _example(tokenize: Tokenizer, prompt: Chat, answer: Any, tools: Any = None) -> _Example:
     if isinstance(prompt, str) and template_of(tokenize.files) is None:
         before, whole, special = prompt, prompt + answer, True
     else:
-        messages = [*as_messages(prompt), {"role": "assistant", "content": answer}]
-        before, whole = tokenize.chat_text(prompt), tokenize.chat_text(messages, add_generation_prompt=False)
+        messages = [
+            *as_messages(prompt),
+            {"role": "assistant", "content": answer} if isinstance(answer, str) else answer,
+        ]
+        before = tokenize.chat_text(prompt, tools=tools)
+        whole = tokenize.chat_text(messages, add_generation_prompt=False, tools=tools)
         special = False
         if not whole.startswith(before):
             raise ValueError(

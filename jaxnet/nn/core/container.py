@@ -10,8 +10,10 @@ from typing import Any, ClassVar, TypeGuard
 import jax
 import jax.numpy as jnp
 
+from jaxnet.devices.sharding import rows_kept_split
 from jaxnet.nn.core import masks, ties
 from jaxnet.nn.core.checks import OTHER_MODEL, fault, within
+from jaxnet.nn.core.dropped import note_dropped, with_dropped
 from jaxnet.nn.core.layer import (
     Cache,
     Key,
@@ -86,8 +88,7 @@ class Container(Layer):
         return children_caches(infer_shapes(self, x), capacity)
 
     def forward(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> tuple[PyTree, PyTree]:
-        y, buffers = self._forward(params, buffers, x, key, train)
-        return map_padded(masks.cleared, y), buffers
+        return _without_masks(self, params, buffers, x, key, train)
 
     def _forward(self, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool) -> tuple[PyTree, PyTree]:
         """`forward`, with the masks still on the output."""
@@ -107,7 +108,7 @@ class Container(Layer):
 
         def call(name: str, x: PyTree) -> PyTree:
             layer = layers[name]
-            with within(name):
+            with within(name), jax.named_scope(name):
                 if type(layer) is Lambda:
                     return run_function(layer, layer.fn, _checked(layer, x))
                 own, own_key = updated.get(name, {}), child_key(key, f"{name}/{calls[name]}")
@@ -116,7 +117,7 @@ class Container(Layer):
                 y, own = run_layer(layer, weights, own, x, own_key, train)
             if jax.tree.leaves(own):
                 updated[name] = own
-            return y
+            return rows_kept_split(y, x)
 
         if _reads(self, x):
             return self.combine(call, x), updated
@@ -145,8 +146,8 @@ class Container(Layer):
 
 
 @dataclass(frozen=True, repr=False)
-class Remat(Layer):
-    """Recompute a layer in the backward pass instead of storing its activations. Paths and results stay the same."""
+class Wrapper(Layer):
+    """A layer that runs another in a way of its own, which is its `_forward`. Paths stay the same."""
 
     layer: Layer
 
@@ -167,8 +168,14 @@ class Remat(Layer):
         return self.layer.init_cache(x, capacity)
 
     def forward(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> tuple[PyTree, PyTree]:
-        y, buffers = self._forward(params, buffers, x, key, train)
-        return map_padded(masks.cleared, y), buffers
+        return _without_masks(self, params, buffers, x, key, train)
+
+    def _forward(self, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool) -> tuple[PyTree, PyTree]:
+        raise NotImplementedError
+
+
+class Remat(Wrapper):
+    """Recompute a layer in the backward pass instead of storing its activations. Paths and results stay the same."""
 
     def _forward(self, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool) -> tuple[PyTree, PyTree]:
         x = _checked(self, x)
@@ -186,9 +193,17 @@ class Remat(Layer):
         return with_masks(y, kept), updated
 
 
+def _without_masks(
+    layer: Container | Wrapper, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool
+) -> tuple[PyTree, PyTree]:
+    y, buffers = layer._forward(params, buffers, x, key, train)
+    note_dropped(x, y)
+    return map_padded(masks.cleared, y), buffers
+
+
 def run_model(layer: Layer, params: PyTree, buffers: PyTree, x: PyTree, key: Key, train: bool) -> tuple[PyTree, PyTree]:
     """`forward` for a whole model, which keeps the masks that it knows on its output."""
-    run = run_layer if _is_composed(layer) or _reads(layer, bare(x)) else run_forward
+    run = run_layer if _is_composed(layer) or _reads(layer, bare(x)) or not distinct_masks(x) else run_forward
     y, buffers = run(layer, params, buffers, x, key, train)
     return map_padded(masks.with_zeros, masks.without_context(y)), buffers
 
@@ -203,7 +218,7 @@ def run_layer(layer: Layer, params: PyTree, buffers: PyTree, x: PyTree, key: Key
 
     x = _checked(layer, x)
     if not (given := distinct_masks(x)):
-        return forward(params, x, key)
+        return with_dropped(layer, lambda: forward(params, x, key))
     if _reads(layer, x):
         y, updated = forward(params, map_padded(masks.with_zeros, x), key)
         fitting = [len(given) == 1 and masks.fits(leaf, given[0]) for leaf in jax.tree.leaves(y, masks.is_padded)]
@@ -258,7 +273,7 @@ def infer_shapes(layer: Layer, x: PyTree) -> Node:
     def visit(node: Node, x: PyTree, memory: PyTree, expand: bool) -> PyTree:
         def call(name: str, x: PyTree) -> PyTree:
             with within(name):
-                layer, own = _unwrap(layers[name]), _memory_of(x, memory)
+                layer, own = unwrap(layers[name]), _memory_of(x, memory)
                 below = node.children[name] = Node(layer, _shapes(x := _example(layer, x, own)))
                 node.calls.append((name, below))
                 return visit(below, x, own, type(layer).forward is Container.forward)
@@ -282,7 +297,7 @@ def infer_shapes(layer: Layer, x: PyTree) -> Node:
         node.output = _shapes(y := bare(y))
         return y
 
-    root = Node(layer := _unwrap(layer), _shapes(_example(layer, x)))
+    root = Node(layer := unwrap(layer), _shapes(_example(layer, x)))
     jax.eval_shape(lambda x, memory: visit(root, x, memory, True), root.input, _shapes(_memory_of(x)))
     return root
 
@@ -302,8 +317,8 @@ def child_key(key: Key, name: str) -> Key:
     return key if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
 
 
-def _is_composed(layer: Layer) -> TypeGuard[Container | Remat]:
-    return type(layer).forward in (Container.forward, Remat.forward)
+def _is_composed(layer: Layer) -> TypeGuard[Container | Wrapper]:
+    return type(layer).forward in (Container.forward, Wrapper.forward)
 
 
 def _reads(layer: Layer, x: PyTree) -> bool:
@@ -334,7 +349,7 @@ def _memory_of(x: PyTree, default: PyTree = None) -> PyTree:
 def _example(layer: Layer, x: PyTree, memory: PyTree = None) -> PyTree:
     """Return an input as `init` gets it: plain, but with the memory for a layer that reads the context."""
     memory = _memory_of(x, memory)
-    wanted = memory is not None and declares(_unwrap(layer), "reads_context")
+    wanted = memory is not None and declares(unwrap(layer), "reads_context")
     return masks.with_context(bare(x), memory=memory) if wanted else bare(x)
 
 
@@ -376,7 +391,7 @@ def _init_buffers(node: Node) -> PyTree:
 
 
 def _may_have_buffers(layer: Layer) -> bool:
-    layer = _unwrap(layer)
+    layer = unwrap(layer)
     if isinstance(layer, Container) and type(layer).init_buffers is Container.init_buffers:
         return any(_may_have_buffers(child) for _, child in layer.children)
     return type(layer).init_buffers is not Layer.init_buffers
@@ -394,8 +409,8 @@ def _leave_out(node: Node, path: str, owner: str) -> None:
             below.params = ties.put(below.params, path.removeprefix(place).lstrip("/"), None)
 
 
-def _unwrap(layer: Layer) -> Layer:
-    return _unwrap(layer.layer) if isinstance(layer, Remat) else layer
+def unwrap(layer: Layer) -> Layer:
+    return unwrap(layer.layer) if isinstance(layer, Wrapper) else layer
 
 
 def _shapes(tree: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxnet.batches import Padded
+from jaxnet.devices.explicit import under_auto_axes
 from jaxnet.tree import PyTree
 
 type Key = jax.Array
@@ -37,16 +38,20 @@ class Layer:
         reads_context: Whether it also takes a `Context` in the mask's place, and keeps packed segments apart.
         stepwise: Whether it treats each time step alone. That is otherwise found out from a trace. A container says
             this of its `combine`, whatever its children do.
+        postponable: Whether it is stepwise and without noise or buffers, so that `supervised` may run it in pieces.
     """
 
     reads_mask: ClassVar[bool] = False
     reads_context: ClassVar[bool] = False
     stepwise: ClassVar[bool] = False
+    postponable: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # A dataclass leaves a class's own `__eq__` alone. The one that it writes would see only its fields.
         cls.__eq__ = cls.__eq__  # type: ignore[method-assign]
+        if "forward" in vars(cls) and cls.__module__.startswith("jaxnet."):
+            cls.forward = under_auto_axes(cls.forward)  # type: ignore[method-assign]
 
     def __eq__(self, other: object) -> bool:
         # Every attribute counts, or `jit` would take two different models for one.
@@ -72,7 +77,10 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward(params, buffers, x, *, key, train).")
 
     def forward_with_masks(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> PyTree:
-        """`forward`, with each padded sequence in the output as `Padded`. This tells `supervised` which steps count."""
+        """`forward`, with each padded sequence in the output as `Padded`. This tells `supervised` which steps count.
+
+        The logits of a large vocabulary come as `Postponed`.
+        """
         from jaxnet.nn.core.container import run_model  # It stands on this module.
 
         return run_model(self, params, buffers, x, key, train)
