@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import is_dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxnet.models.decoding import Decoder
 from jaxnet.nn.core.caches import cache_of
 from jaxnet.nn.core.container import infer_shapes
 from jaxnet.nn.core.layer import Key, altered, declares
+from jaxnet.programs.fixed import is_fixed
 from jaxnet.tree import PyTree
 
 
@@ -34,7 +35,7 @@ def reads_padding(model: nn.Layer) -> bool:
 def keeps_cache(model: nn.Layer, rows: int, steps: int) -> bool:
     """Tell whether the model can run one step at a time, and refuse one that gives no logits."""
     try:
-        return (_remembered if _is_fixed(model) else _has_cache)(model, rows, 1)
+        return (_remembered if is_fixed(model) else _has_cache)(model, rows, 1)
     except Exception:  # It may take no single step, as a convolution without padding does.
         return _has_cache(model, rows, steps)
 
@@ -55,23 +56,9 @@ _remembered = lru_cache(maxsize=32)(_has_cache)
 
 def arithmetic_of(decoder: Decoder, params: PyTree, buffers: PyTree, tokens: Any) -> Hashable:
     """Return a value that changes with anything that the model's code reads, such as a global."""
-    if _is_fixed(decoder.model):
+    if is_fixed(decoder.model):
         return None
     return _briefly(lambda model: replace(decoder, model=model).arithmetic(params, buffers, tokens), decoder.model)
-
-
-def _is_fixed(value: Any) -> bool:
-    """Tell whether a value holds only constants and the code of jaxnet and JAX, which reads nothing that changes."""
-    if type(value) in (bool, int, float, str, bytes):
-        return True
-    if type(value) is partial:
-        return all(map(_is_fixed, jax.tree.leaves((value.func, value.args, value.keywords))))
-    if type(value).__module__.startswith("jaxnet.") and is_dataclass(value):
-        parts = jax.tree.leaves([part for name, part in vars(value).items() if not name.endswith("_init")])
-        return all(map(_is_fixed, {id(part): part for part in parts}.values()))
-    module = str(getattr(value, "__module__", None))
-    named = getattr(sys.modules.get(module), getattr(value, "__name__", ""), None)  # a closure has no such name
-    return module.startswith(("jax.", "jaxnet.")) and named is value
 
 
 def _briefly[T](ask: Callable[[nn.Layer], T], model: nn.Layer) -> T:

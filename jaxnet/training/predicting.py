@@ -9,13 +9,17 @@ import numpy as np
 
 from jaxnet.batches import as_arrays, first_sizes
 from jaxnet.devices.placement import Devices, placed
+from jaxnet.engine.state import weights_of
 from jaxnet.errors import positive_int
+from jaxnet.programs.fixed import first_like, made_of
 from jaxnet.reports.averages import Collected, Mean
 from jaxnet.training.evaluation import Evaluator
 from jaxnet.training.objective import Objective, Result
+from jaxnet.training.shortcut import by_shortcut
 from jaxnet.tree import PyTree
 
 _VALUES_PER_BATCH = 1 << 18
+_SMALL_BATCH = 8
 
 
 def predict(
@@ -55,11 +59,16 @@ def predict(
         metrics = {"loss": Mean(0.0, 1.0), "outputs": Collected((outputs,), lambda joined: joined)}
         return jax.numpy.zeros(()), (buffers, metrics)
 
-    batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size)
     with placed(devices, state) as placement:
-        evaluator = Evaluator(Objective(fn), batches, placement, "x")
-        evaluator.feed.require_batches()
-        outputs = evaluator(state, buffers)["outputs"]
+        kept = not in_batches and placement.own is None and first_like(made_of(fn, model)) is not None
+        batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size, kept)
+        apply = placement.with_own_axes(apply, weights_of(state)[0], batch_at=2)
+        if kept and (found := by_shortcut(fn, weights_of(state, buffers), batches, len(batches), placement)):
+            outputs = jax.tree.map(lambda *parts: np.concatenate(parts), *(one["outputs"].rows[0] for one, _ in found))
+        else:
+            evaluator = Evaluator(Objective(fn), batches, placement, "x")
+            evaluator.feed.require_batches()
+            outputs = evaluator(state, buffers)["outputs"]
     return jax.tree.map(lambda leaf: leaf[:rows], outputs)
 
 
@@ -103,8 +112,11 @@ def _is_batches(x: Any) -> bool:
     return isinstance(x, Iterable) and not isinstance(x, tuple | list | Mapping) and not hasattr(x, "shape")
 
 
-def _equal_batches(x: PyTree, size: int | None) -> tuple[list[PyTree], int]:
-    """Slice arrays into batches, and pad the last so that one program serves them all."""
+def _equal_batches(x: PyTree, size: int | None, any_rows: bool) -> tuple[list[PyTree], int]:
+    """Slice arrays into batches, and pad the last so that one program serves them all.
+
+    With `any_rows`, fewer rows than fill a batch go in small ones, so that one program serves any number of those too.
+    """
     leaves = jax.tree.leaves(x)
     lengths = {leaf.shape[:1] for leaf in leaves}
     if len(lengths) != 1 or lengths & {(), (0,)}:
@@ -114,8 +126,10 @@ def _equal_batches(x: PyTree, size: int | None) -> tuple[list[PyTree], int]:
     rows = len(leaves[0])
     if size is None:
         fitting = _VALUES_PER_BATCH // max(1, sum(leaf[0].size for leaf in leaves))
-        size = 1 << (min(max(fitting, 8), 256).bit_length() - 1)
-    size = min(positive_int("batch_size", size), rows)
+        size = 1 << (min(max(fitting, _SMALL_BATCH), 256).bit_length() - 1)
+        size = size if rows >= size else _SMALL_BATCH if any_rows and rows > 1 else rows
+    else:
+        size = min(positive_int("batch_size", size), rows)
     parts: list[Any] = [slice(start, start + size) for start in range(0, rows, size)]
     if rows % size:
         parts[-1] = np.minimum(np.arange(size) + parts[-1].start, rows - 1)

@@ -1,0 +1,65 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import jaxnet as jn
+from jaxnet import nn
+
+SCALE = 1.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+@pytest.fixture
+def traces():
+    seen = []
+
+    def note(event, *_, **__):
+        seen.extend([event] * event.endswith("jaxpr_trace_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_other_rows_and_params_and_an_equal_model_trace_nothing(toy, traces):
+    kernel = np.arange(12, dtype=np.float32).reshape(4, 3)
+    jn.predict(nn.Dense(3, bias=False), {"kernel": kernel}, toy.x[:5])
+    assert traces
+    traces.clear()
+    for rows in (2, 8, 13, 50):
+        found = jn.predict(nn.Dense(3, bias=False), {"kernel": rows * kernel}, toy.x[:rows])
+        np.testing.assert_allclose(found, toy.x[:rows] @ (rows * kernel), rtol=1e-5, atol=1e-3)
+    assert not traces
+
+
+def test_a_repeated_evaluation_traces_nothing_and_weighs_examples(toy, traces):
+    for kernel in np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32):
+        traces.clear()
+        objective = jn.supervised(nn.Dense(3, bias=False), jn.losses.cross_entropy, {"accuracy": jn.metrics.accuracy})
+        found = jn.evaluate(objective, {"kernel": kernel}, jn.Dataset.from_arrays((toy.x, toy.y)).batch(16))
+        logits = toy.x @ kernel
+        loss, accuracy = -log_softmax(logits, 1)[np.arange(50), toy.y].mean(), (logits.argmax(1) == toy.y).mean()
+        assert found == pytest.approx({"loss": loss, "accuracy": accuracy}, rel=1e-5)
+    assert not traces
+
+
+def test_users_code_is_traced_anew(toy, monkeypatch):
+    model, x = nn.Sequential(scaled), toy.x[:4]
+    in_model = jn.supervised(model, jn.losses.squared_error)
+    in_loss = jn.supervised(nn.Sequential(jax.nn.identity), lambda y, _: scaled(y**2 * SCALE).mean(1))
+    for scale in (1.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        np.testing.assert_allclose(jn.predict(model, {}, x), scale * x)
+        for objective in (in_model, in_loss):
+            assert jn.evaluate(objective, {}, [(x, 0 * x)])["loss"] == pytest.approx(np.mean((scale * x) ** 2))
+
+
+def test_an_id_outside_the_table_is_still_explained():
+    model, params = nn.Embed(3, 2), {"kernel": np.ones((3, 2), np.float32)}
+    assert jn.predict(model, params, np.array([[0], [2]])).sum() == 4
+    with pytest.raises(ValueError, match="7"):
+        jn.predict(model, params, np.array([[0], [7]]))
