@@ -1,7 +1,7 @@
 """Where the state and the batches live: on one device, or over a mesh of many."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from jaxnet.batches import batch_rows, has_rows
+from jaxnet.batches import batch_rows, bytes_in, has_rows
+from jaxnet.devices.explicit import specs_of, under_own_axes
+from jaxnet.devices.hosts import largest_on_any_host
 from jaxnet.dtypes import is_key, narrow
 from jaxnet.tree import PyTree
 
@@ -22,33 +24,35 @@ _CPU_ROOM = 2 << 30
 
 @dataclass(frozen=True)
 class Placement:
-    """A mesh, of one device or more, and the axis of it that batches are split over."""
+    """A mesh, of one device or more, and the axis of it that batches are split over.
+
+    Attributes:
+        mesh: Where a run works. Its axes are Auto, since Explicit ones refuse the gather and uneven batches.
+        own: The user's mesh, if there is one, on which results come back.
+        ambient: What `jax.set_mesh` had set when the call began.
+    """
 
     mesh: Mesh
+    own: Mesh | None = None
+    ambient: Mesh | None = None
 
     @classmethod
-    def of(cls, devices: Devices, tree: PyTree) -> "Placement":
-        """Use `devices`, or else those that `tree` is on."""
+    def of(cls, devices: Devices, tree: PyTree, ambient: Mesh | None = None) -> "Placement":
+        """Use `devices`, or else the `ambient` mesh, or else the devices that `tree` is on."""
         shardings = [leaf.sharding for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-        widest = max(shardings, key=lambda sharding: sharding.num_devices, default=None)
+        widest = max(shardings, key=lambda sharding: (sharding.num_devices, _is_split(sharding)), default=None)
         widest = widest or jax.device_put(np.float32(0)).sharding
-        own = cls._over(widest.mesh if isinstance(widest, NamedSharding) else list(widest.device_set))  # type: ignore[arg-type]
-        given = own if devices is None else cls._over(devices)
-        if set(given.devices) == set(own.devices) and given.devices != own.devices:  # One program has one order.
-            return cls(Mesh(own.mesh.devices.reshape(given.mesh.devices.shape), given.mesh.axis_names))
-        return given
-
-    @classmethod
-    def _over(cls, devices: Devices) -> "Placement":
-        if isinstance(devices, Mesh):
-            # Built anew for its Auto axes: Explicit ones refuse the gather and uneven batches.
-            return cls(Mesh(devices.devices, devices.axis_names))
-        listed = list(devices) if isinstance(devices, Sequence) else [devices]
-        if not listed or not all(isinstance(d, jax.Device) for d in listed) or len(set(listed)) < len(listed):
-            raise ValueError(
-                f"devices must be a mesh or a list of distinct devices from jax.devices(), not {devices!r}."
-            )
-        return cls(Mesh(np.array(listed), ("data",)))
+        held: Any = widest.mesh if isinstance(widest, NamedSharding) else list(widest.device_set)
+        given = devices if devices is not None else ambient or held
+        mesh = _auto_mesh(given)
+        if not isinstance(given, Mesh):  # A list of all the devices of a mesh that is in use stands for that mesh.
+            in_use = filter(None, (ambient, held if _is_split(widest) else None))
+            given = next((each for each in in_use if set(each.devices.flat) == set(mesh.devices.flat)), given)
+            mesh = _auto_mesh(given)
+        order = list(held.devices.flat) if _is_split(widest) else []
+        if set(order) == set(mesh.devices.flat) and order != list(mesh.devices.flat):  # One program has one order.
+            return cls(Mesh(held.devices.reshape(mesh.devices.shape), mesh.axis_names), None, ambient)
+        return cls(mesh, given if isinstance(given, Mesh) else None, ambient)
 
     @property
     def devices(self) -> tuple[jax.Device, ...]:
@@ -65,9 +69,9 @@ class Placement:
 
     @property
     def axis(self) -> str:
-        return next((name for name in self.mesh.axis_names if name in ("data", "batch")), self.mesh.axis_names[0])
+        return batch_axis(self.mesh.axis_names)
 
-    def sharding(self, *spec: str | None) -> Sharding:
+    def sharding(self, *spec: str | tuple[str, ...] | None) -> Sharding:
         if self.mesh.size == 1:
             return make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, PartitionSpec(*spec))
@@ -76,18 +80,72 @@ class Placement:
         """Place arrays: those that the user has split stay so, and the rest are replicated or, under `fsdp`, split."""
         return jax.tree.map(lambda leaf: move(owned(leaf), self._sharding_for(leaf, fsdp)), narrow(tree))
 
+    def handed_back(self, tree: PyTree) -> PyTree:
+        """Return the same arrays on the user's own mesh. Nothing is copied."""
+
+        def relabelled(leaf: Any) -> Any:
+            if not isinstance(leaf, jax.Array) or leaf.sharding.device_set != set(self.devices):
+                return leaf
+            if _is_split(leaf.sharding) and leaf.sharding.mesh != self.mesh:  # type: ignore[attr-defined]
+                return leaf
+            sharding = NamedSharding(own, getattr(leaf.sharding, "spec", PartitionSpec()))
+            parts = [shard.data for shard in leaf.addressable_shards]
+            return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
+
+        if (own := self.own) is None or (own == self.mesh and own.size > 1):
+            return tree
+        with jax.set_mesh(None):
+            return jax.tree.map(relabelled, tree)
+
+    def calling_back[R](self, callback: Callable[..., R]) -> Callable[..., R]:
+        """Let a callback see the state on the user's own mesh, and that mesh set if it was."""
+
+        def called(state: PyTree, *rest: Any) -> R:
+            with jax.set_mesh(self.ambient):
+                return callback(self.handed_back(state), *rest)
+
+        return called
+
+    def with_own_axes[F: Callable[..., Any]](self, fn: F, first: PyTree, batch_at: int) -> F:
+        """Let `fn`, of arrays like `first` and of a batch, name the Explicit axes of the user's mesh."""
+        return under_own_axes(fn, self.own.abstract_mesh, self.axis, specs_of(first), batch_at) if self.own else fn
+
     def store(self, arrays: PyTree) -> PyTree:
-        """Replicate data for as long as a run reads it."""
-        return jax.device_put(narrow(arrays), self.sharding())
+        """Keep data on the devices: whole on each if that fits, or else a share of its rows. None if neither fits."""
+        size, hosts = bytes_in(arrays), self.many_hosts
+        too_large = [float(not self.has_room(part)) for part in (size, size // self.mesh.size)]
+        too_large = largest_on_any_host(*too_large) if hosts else too_large
+
+        def stored(array: np.ndarray) -> jax.Array:
+            if not too_large[0]:
+                return from_host(array, self.sharding())
+            rows = -(-len(array) // self.mesh.size)
+
+            def share(index: Any) -> np.ndarray:
+                part = array[index]
+                return np.pad(part, [(0, rows - len(part))] + [(0, 0)] * (part.ndim - 1)) if len(part) < rows else part
+
+            shape = (rows * self.mesh.size, *array.shape[1:])
+            return jax.make_array_from_callback(shape, self.sharding(self.mesh.axis_names), share)
+
+        return None if all(too_large) else jax.tree.map(stored, narrow(arrays))
 
     def _sharding_for(self, leaf: Any, fsdp: bool) -> Sharding:
-        own = getattr(leaf, "sharding", None)
-        if isinstance(own, NamedSharding) and not own.is_fully_replicated and own.device_set == set(self.devices):
-            return NamedSharding(Mesh(own.mesh.devices, own.mesh.axis_names), own.spec)  # type: ignore[arg-type]
-        divisible = [size for size in leaf.shape if size % self.mesh.shape[self.axis] == 0]
-        if fsdp and divisible:
-            return self.sharding(*[None] * leaf.shape.index(max(divisible)), self.axis)
-        return self.sharding()
+        own, spec = getattr(leaf, "sharding", None), PartitionSpec()
+        if isinstance(own, NamedSharding) and _is_split(own) and own.device_set == set(self.devices):
+            if (mesh := _auto_mesh(own.mesh)) != self.mesh:  # type: ignore[arg-type]
+                return NamedSharding(mesh, own.spec)
+            spec = own.spec
+        return self.sharding(*(self.with_fsdp(spec, leaf.shape) if fsdp else spec))
+
+    def with_fsdp(self, spec: PartitionSpec, shape: tuple[int, ...]) -> PartitionSpec:
+        """Add the batches' axis to a spec that lacks it, at the longest of an array's free axes that divides."""
+        names, parts = [*spec, *[None] * (len(shape) - len(spec))], self.mesh.shape[self.axis]
+        free = [at for at, size in enumerate(shape) if names[at] is None and size % parts == 0]
+        if not free or self.axis in jax.tree.leaves(names):
+            return spec
+        at = max(free, key=shape.__getitem__)
+        return PartitionSpec(*names[:at], self.axis, *spec[at + 1 :])
 
     def split(self, batch: PyTree) -> PyTree:
         """Inside a compiled program, spread a batch's rows over the devices, evenly or not."""
@@ -131,7 +189,30 @@ def placed(devices: Devices, tree: PyTree) -> Iterator[Placement]:
     """Choose the placement for a call. A mesh from `jax.set_mesh` counts as `devices`, and is set aside meanwhile."""
     ambient = jax.sharding.get_mesh()
     with jax.set_mesh(None):
-        yield Placement.of(ambient if devices is None and not ambient.empty else devices, tree)
+        yield Placement.of(devices, tree, None if ambient.empty else ambient)
+
+
+def batch_axis(names: Sequence[str]) -> str:
+    """Return the axis of a mesh that batches are split over."""
+    return next((name for name in names if name in ("data", "batch")), names[0])
+
+
+def _auto_mesh(devices: Devices) -> Mesh:
+    if isinstance(devices, Mesh):
+        return Mesh(devices.devices, devices.axis_names)
+    listed = list(devices) if isinstance(devices, Sequence) else [devices]
+    if not listed or not all(isinstance(d, jax.Device) for d in listed) or len(set(listed)) < len(listed):
+        raise ValueError(f"devices must be a mesh or a list of distinct devices from jax.devices(), not {devices!r}.")
+    return Mesh(np.array(listed), ("data",))
+
+
+def _is_split(sharding: Sharding) -> bool:
+    return isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
+
+
+def from_host(array: np.ndarray, sharding: Sharding) -> jax.Array:
+    """Send each of this host's devices its part. `jax.device_put` would first gather all hosts' copies to compare."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def move(leaf: Any, sharding: Sharding) -> jax.Array:

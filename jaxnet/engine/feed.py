@@ -85,12 +85,19 @@ class Feed:
         self.cannot_restart = self.one_shot and not inspect.isfunction(type(batches).__iter__)
         self.length = _length(batches)
         self._first_sizes: tuple[int, ...] | None = None
-        self._may_reside = resident and self.source is not None and not placement.many_hosts
+        self._may_reside = resident and self.source is not None
         self._pass: Pass | None = None
         # What training has drawn ahead from an iterator cannot be had again.
         self._new_pass = partial(Pass, batches, copying=resident and self.one_shot)
         self._share = cache(placement.share)
         self._x64 = jax.enable_x64.value  # A thread does not inherit it.
+
+    def over(self, batches: Iterable[Any]) -> "Feed":
+        """Return a feed with passes of its own. Where both read the same resident arrays, they share one copy."""
+        feed = Feed(batches, self._placement, resident=self._may_reside)
+        if feed.source is self.source:
+            feed._stored = self._stored
+        return feed
 
     def first_batch(self, epoch: int, *, anew: bool = False) -> PyTree:
         """Look at the first batch of a pass. The pass stays open, unless `anew` asks to start it again."""
@@ -193,7 +200,7 @@ class Feed:
             return None
         arrays = self.source.arrays
         on_disk = any(isinstance(array, np.memmap) for array in jax.tree.leaves(arrays))
-        return None if on_disk or not self._placement.has_room(bytes_in(arrays)) else self._placement.store(arrays)
+        return None if on_disk else self._placement.store(arrays)
 
     def _resident_block(self, rows: np.ndarray) -> Block:
         assert self.source is not None

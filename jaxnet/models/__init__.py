@@ -9,6 +9,7 @@ from jaxnet.models.language import gpt, lstm
 from jaxnet.models.publishing import save_pretrained
 from jaxnet.models.resnets import resnet
 from jaxnet.models.sampling import sample
+from jaxnet.models.splitting import tensor_parallel
 from jaxnet.models.text.answering import answers
 from jaxnet.models.text.buckets import trim
 from jaxnet.models.text.tokenizing import Tokenizer, tokenizer
@@ -27,6 +28,7 @@ __all__ = [
     "resnet",
     "sample",
     "save_pretrained",
+    "tensor_parallel",
     "tokenizer",
     "trim",
     "vit",

@@ -57,10 +57,15 @@ def find(name: Source, filename: str) -> Path:
 
 def read_json(path: Path | None) -> dict[str, Any]:
     """Return the settings in a file. A file that is not there has none."""
+    return settings_in(path.read_bytes(), str(path)) if path else {}
+
+
+def settings_in(content: bytes, file: str) -> dict[str, Any]:
+    """Return the JSON object that a file holds."""
     try:
-        return dict(json.loads(path.read_bytes())) if path else {}
+        return dict(json.loads(content))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a model's JSON configuration: {error}") from error
+        raise ValueError(f"{file} is not a model's JSON configuration: {error}") from error
 
 
 class Tensor(NamedTuple):

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +14,22 @@ import numpy as np
 import safetensors.numpy
 
 from jaxnet import nn
-from jaxnet.checkpoints.fingerprints import digest
+from jaxnet.devices.placement import Devices, from_host, placed
+from jaxnet.devices.sharding import Rules, shardings
 from jaxnet.models.families import bert, dinov2, distilbert, gpt2, llama, resnet, roberta, vit
 from jaxnet.models.families.encoders import Shift
-from jaxnet.models.families.family import Config, Family, Head, Kind, Pretrained, nested, numbered
+from jaxnet.models.families.family import Config, Family, Head, Kind, Pretrained, nested, norm_digests, numbered
 from jaxnet.models.hub import Source, Tensor, aligned, find, find_optional, is_folder, open_tensors, read_json
 from jaxnet.models.language import Unembed
+from jaxnet.models.splitting import rules_for
 from jaxnet.nn.core.container import Node, child_key, infer_shapes
 from jaxnet.nn.core.layer import altered, settle
 from jaxnet.nn.replacing import walk
-from jaxnet.tree import PyTree
+from jaxnet.tree import PyTree, named_leaves
 
 type Shape = tuple[int | None, ...]
+type Layout = Callable[[PyTree], PyTree]
+"""From shapes to their shardings, or to None for the default device."""
 
 FAMILIES = {
     "bert": bert.BERT,
@@ -49,7 +54,14 @@ IMPORTED_COUNT = 2560.0
 
 
 def pretrained(
-    name: Source, classes: int | Sequence[str] | None = None, *, per_token: bool | None = None, dtype: Any = None
+    name: Source,
+    classes: int | Sequence[str] | None = None,
+    *,
+    per_token: bool | None = None,
+    dtype: Any = None,
+    devices: Devices = None,
+    rules: Rules | None = None,
+    fsdp: bool = False,
 ) -> tuple[Pretrained, PyTree]:
     """Return `(model, params)` for a name on the Hugging Face hub, or a folder that transformers or timm wrote.
 
@@ -62,6 +74,9 @@ def pretrained(
         per_token: Whether that is for each token, or for each example. By default it is as in the checkpoint's own
             classifier, and otherwise for each example.
         dtype: That of the checkpoint's params, such as `jnp.bfloat16`. By default, and in a new head, it is float32.
+        devices: A mesh or a list of devices, each of which gets only its own shards. By default, the mesh that is set.
+        rules: As for `init_sharded`. On a mesh with an axis `model`, they are by default `tensor_parallel`'s.
+        fsdp: As for `shard`.
     """
     config = read_json(find(name, "config.json"))
     family = family_of(config)
@@ -77,7 +92,11 @@ def pretrained(
         model = family.build(config, head._replace(pooler="pooler.dense.weight" in tensors), source)
     except KeyError as error:
         raise ValueError(f"The configuration of {name} lacks {error}.") from error
-    return model, _load(family, model, tensors, dtype)
+    if devices is None and jax.sharding.get_mesh().empty and rules is None:
+        return model, _load(family, model, tensors, dtype, lambda _: None)
+    with placed(devices, {}) as placement:
+        layout = partial(shardings, placement=placement, rules=rules_for(model, placement, rules), fsdp=fsdp)
+        return model, _load(family, model, tensors, dtype, layout)
 
 
 def family_of(config: Config) -> Family:
@@ -163,12 +182,6 @@ def own_biases(family: Family, model: Pretrained) -> list[tuple[str, str]]:
     return [names for names in family.copies.items() if untied and names[0].endswith(".bias")]
 
 
-def norms_digest(places: Sequence[Slot], params: dict[str, Any]) -> str:
-    """A digest of BatchNorm's params. While they stay, so do its statistics, since freezing keeps both."""
-    paths = sorted(slot.path for slot in places if isinstance(slot.layer, nn.BatchNorm) and not is_statistic(slot))
-    return digest(np.asarray(params[path], np.float32) for path in paths)
-
-
 def _own_head(family: Family, config: Config) -> Head:
     if "architecture" in config:  # timm
         names, count = config.get("label_names") or (), config.get("num_classes", 1000)
@@ -200,7 +213,7 @@ def _plain(family: Family, name: str) -> str:
     return name.removeprefix(family.prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _load(family: Family, model: Pretrained, tensors: dict[str, Tensor], dtype: Any) -> PyTree:
+def _load(family: Family, model: Pretrained, tensors: dict[str, Tensor], dtype: Any, layout: Layout) -> PyTree:
     new = model.origin.head.new
     for repeat, original in own_biases(family, model):
         if repeat in tensors:
@@ -211,33 +224,46 @@ def _load(family: Family, model: Pretrained, tensors: dict[str, Tensor], dtype: 
         advice = " Pass classes=N for a new head." * all(re.fullmatch(family.heads, name) for name in missing)
         raise ValueError(f"{model.origin.source} lacks {missing[0]!r}, which its configuration calls for.{advice}")
     spare = _spare_tensors(family, {name: tensors[name] for name in sorted(tensors.keys() - wanted)}, tensors, new)
-    leaves = _read_params([(tensors[name], slot) for name, slot in wanted.items() if not is_statistic(slot)], dtype)
-    statistics = {}
-    for name, slot in wanted.items():
-        if is_statistic(slot):
-            statistics[slot.path] = _read(tensors[name], slot, jnp.result_type(float))
-            statistics[f"{slot.path.rpartition('/')[0]}/count"] = np.array(IMPORTED_COUNT, np.float32)
-    kept = [safetensors.numpy.save(some) if some else b"" for some in (statistics, spare)]
-    settle(model, origin=model.origin._replace(statistics=kept[0], spare=kept[1], norms=norms_digest(places, leaves)))
-    params = nested(dict(sorted(leaves.items())))
+    pairs = {slot.path: (tensors[name], slot) for name, slot in wanted.items()}
+    sizes = {path: _checked_shape(*pair) for path, pair in pairs.items()}
+    dtype, statistics, head = jnp.result_type(float) if dtype is None else dtype, {}, {}
+    for slot in filter(is_statistic, places):
+        statistics[slot.path] = _read(*pairs.pop(slot.path), jnp.result_type(float))
+        statistics[f"{slot.path.rpartition('/')[0]}/count"] = np.array(IMPORTED_COUNT, np.float32)
     if new and model.labels:
-        head = shapes(family, model).children["head"]
-        params["head"] = head.layer.init(child_key(jax.random.key(0), "head"), head.input)
+        node = shapes(family, model).children["head"]
+        head = dict(named_leaves({"head": node.layer.init(child_key(jax.random.key(0), "head"), node.input)}))
+    where = layout({path: jax.ShapeDtypeStruct(sizes[path], dtype) for path in pairs} | head)
+    leaves = _read_params(pairs, dtype, where)
+    head = {path: from_host(np.asarray(leaf), where[path]) for path, leaf in head.items()} if where else head
+    kept = [safetensors.numpy.save(some) if some else b"" for some in (statistics, spare)]
+    params = nested(dict(sorted(leaves.items())) | head)
+    norms = norm_digests(model, params).items() | norm_digests(model, params, jnp.bfloat16).items()
+    settle(model, origin=model.origin._replace(statistics=kept[0], spare=kept[1], norms=frozenset(norms)))
     return params
 
 
-def _read_params(pairs: list[tuple[Tensor, Slot]], dtype: Any) -> dict[str, jax.Array]:
-    """Put tensors on the default device, two at a time. More at once would raise the peak of memory."""
-    dtype = jnp.result_type(float) if dtype is None else dtype
+def _read_params(pairs: dict[str, tuple[Tensor, Slot]], dtype: Any, where: PyTree) -> dict[str, jax.Array]:
+    """Put tensors on their devices, two at a time. More at once would raise the peak of memory."""
     device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-    def put(pair: tuple[Tensor, Slot]) -> tuple[str, jax.Array]:
+    def put(path: str) -> tuple[str, jax.Array]:
         with jax.default_device(device), jax.enable_x64(x64):  # A new thread lacks the caller's settings.
-            return pair[1].path, jax.device_put(_read(*pair, dtype)).block_until_ready()  # transposes faster than NumPy
+            value = _read(*pairs[path], dtype)  # JAX transposes it faster than NumPy would.
+            return path, (from_host(value, where[path]) if where else jax.device_put(value)).block_until_ready()
 
     with ThreadPoolExecutor(2) as pool:
         # The largest come first, so that their temporary copies lie in memory that the others fill later.
-        return dict(pool.map(put, sorted(pairs, key=lambda pair: -math.prod(pair[0].entry["shape"]))))
+        return dict(pool.map(put, sorted(pairs, key=lambda path: -math.prod(pairs[path][0].entry["shape"]))))
+
+
+def _checked_shape(tensor: Tensor, slot: Slot) -> tuple[int, ...]:
+    shape = tuple(tensor.entry["shape"])
+    shape = tuple(shape[axis] for axis in slot.axes) if len(shape) == len(slot.axes) else shape
+    if len(shape) != len(slot.shape) or any(size not in (None, shape[i]) for i, size in enumerate(slot.shape)):
+        expected = str(slot.shape).replace("None", "any")
+        raise ValueError(f"The weights give {slot.path} the shape {shape}, but config.json says {expected}.")
+    return shape
 
 
 def _read(tensor: Tensor, slot: Slot, dtype: Any) -> np.ndarray:
@@ -245,13 +271,9 @@ def _read(tensor: Tensor, slot: Slot, dtype: Any) -> np.ndarray:
     if value.dtype == jnp.bfloat16 and np.dtype(dtype) == np.float32:  # The same bits as `astype` gives, much sooner.
         wide = aligned(value.shape, np.uint32)
         value = np.left_shift(value.view(np.uint16), 16, dtype=np.uint32, out=wide).view(np.float32)
-    value = value.transpose(slot.axes) if value.ndim == len(slot.axes) else value
-    if value.ndim != len(slot.shape) or any(size not in (None, value.shape[i]) for i, size in enumerate(slot.shape)):
-        expected = str(slot.shape).replace("None", "any")
-        raise ValueError(f"The weights give {slot.path} the shape {value.shape}, but config.json says {expected}.")
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(f"The weights give {slot.path} as {value.dtype}. jaxnet reads no quantised weights.")
-    return value.astype(dtype, copy=False)
+    return value.transpose(slot.axes).astype(dtype, copy=False)
 
 
 def _spare_tensors(

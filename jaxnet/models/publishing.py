@@ -15,10 +15,10 @@ from jaxnet import nn
 from jaxnet.checkpoints.storage import write_atomically
 from jaxnet.devices.hosts import on_host
 from jaxnet.engine.state import weights_of
-from jaxnet.models.families.family import Config, Family, Head, Pretrained, numbered
+from jaxnet.models.families.family import Config, Family, Head, Pretrained, nested
 from jaxnet.models.families.gpt2 import GPT2
 from jaxnet.models.hub import INDEX, WEIGHTS, Source, find
-from jaxnet.models.importing import PREPROCESSOR, Slot, family_of, is_statistic, norms_digest, own_biases, shapes, slots
+from jaxnet.models.importing import PREPROCESSOR, Slot, family_of, is_statistic, own_biases, shapes, slots
 from jaxnet.models.text.files import Files
 from jaxnet.nn.core.container import Node
 from jaxnet.nn.core.layer import altered
@@ -41,8 +41,8 @@ def save_pretrained(folder: Source, model: nn.Layer, params: PyTree, buffers: Py
     if any(path.endswith("/lora_a") for path in leaves):
         raise ValueError("The params hold adapters. First call model, params = nn.merge_lora(model, params).")
     root, head = shapes(family, model), model.origin.head
-    if head.labels and len(head.labels) != root.output.shape[-1]:  # The head was replaced by hand.
-        head = head._replace(labels=numbered(root.output.shape[-1]), new=True)
+    if head.labels and model.labels not in (head.labels, ()):  # The head was replaced by hand.
+        head = head._replace(labels=model.labels, new=True)
     _require_same_layers(root, shapes(family, family.build(model.config, head)))
     expected = {(path, like.shape) for path, like in named_leaves(root.params)}
     if wrong := sorted(expected ^ {(path, np.shape(leaf)) for path, leaf in leaves.items()}):
@@ -92,7 +92,7 @@ def _settings(layer: nn.Layer) -> Any:
 def _tensors(model: Pretrained, places: list[Slot], params: dict[str, Any], buffers: PyTree) -> dict[str, np.ndarray]:
     statistics = dict(named_leaves(buffers))
     if not statistics and model.origin.statistics:
-        if norms_digest(places, params) != model.origin.norms:
+        if model.stale_statistics(nested(params)):
             raise ValueError(
                 "BatchNorm has been trained, so its statistics are needed too. Pass the state in place of the params, "
                 "or buffers=state.buffers. To keep the checkpoint's statistics, pass buffers=model.init_buffers(x)."

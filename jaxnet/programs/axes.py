@@ -12,7 +12,7 @@ _SHOWN_BY_SHAPES = frozenset(
     clamp complex concatenate conj convert_element_type copy cos cosh digamma div dot_general dynamic_slice eq erf
     erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name
     ne neg nextafter not or pow random_bits real reduce_and reduce_max reduce_min reduce_or reduce_precision
-    reduce_prod reduce_sum rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
+    reduce_prod reduce_sum rem reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile top_k
     transpose unstack xor""".split()  # noqa: SIM905
 )

@@ -1,11 +1,14 @@
 """Refusing a run in which running statistics would never see data."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import jax
 import numpy as np
 
 from jaxnet.training.freezing import marked
 from jaxnet.training.objective import Objective
-from jaxnet.tree import FrozenBuffers, PyTree, named_leaves, nodes_of
+from jaxnet.tree import FrozenBuffers, PyTree, joined, named_leaves, nodes_of
 
 
 def refuse_blank_statistics(buffers: PyTree, params: PyTree, frozen: set[str]) -> None:
@@ -16,6 +19,29 @@ def refuse_blank_statistics(buffers: PyTree, params: PyTree, frozen: set[str]) -
                 "state.weights, which holds the params with their statistics, and save and restore that. For params "
                 "alone, start from jn.measure_statistics(objective, params, batches)."
             )
+
+
+def refuse_stale_statistics(model: Any, buffers: PyTree, params: PyTree, frozen: set[str]) -> None:
+    """Refuse to freeze a pretrained model's first statistics along with params that have been trained since."""
+    kept = nodes_of(marked(buffers, params, frozen), FrozenBuffers)
+    stale = set(_stale_in(model, params, "") if kept else ())
+    for path, _ in kept:
+        if path in stale:
+            raise ValueError(
+                f"{path} is frozen and has been trained, but would get the statistics of the published model. Start "
+                "from state.weights, which holds the params with their statistics. To use the published ones all the "
+                "same, pass buffers=model.init_buffers(x)."
+            )
+
+
+def _stale_in(layer: Any, params: PyTree, path: str) -> Iterator[str]:
+    if hasattr(layer, "stale_statistics"):
+        yield from (joined(path, own) for own in layer.stale_statistics(params))
+    elif hasattr(layer, "layer"):  # such as `Remat`
+        yield from _stale_in(layer.layer, params, path)
+    elif isinstance(children := getattr(layer, "children", None), tuple) and isinstance(params, dict):
+        for name, child in children:
+            yield from _stale_in(child, params.get(name), joined(path, name))
 
 
 def refuse_dropped_statistics(

@@ -10,6 +10,7 @@ import optax
 
 import jaxnet as jn
 from jaxnet import nn
+from jaxnet.devices import placement
 from jaxnet.devices.hosts import on_every_host
 
 
@@ -21,6 +22,7 @@ def main():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(45, 4)).astype(np.float32)
     data = jn.Dataset.from_arrays((x, (x @ rng.normal(size=(4, 3))).argmax(1)))
+    placement._CPU_ROOM = 0  # so that each host gathers its own rows
     batches, rows_read = data.shuffle().batch(15), set()
     gather = batches.source.gather
     object.__setattr__(batches.source, "gather", lambda arrays, rows: rows_read.add(len(rows)) or gather(arrays, rows))

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -86,6 +87,31 @@ def test_trained_statistics_must_be_given_and_are_saved(tmp_path, same):
     models.save_pretrained(tmp_path, model, jn.Weights(params, buffers))
     name = "resnet.embedder.embedder.normalization.running_var"
     same(tensors(tmp_path)[name], tensors(RESNET)[name] + 1)
+
+
+def test_trained_norms_are_not_frozen_with_the_published_statistics():
+    model, params = models.pretrained(RESNET)
+    model, params = nn.Sequential(body=model), {"body": params}
+    x, optimizer = np.zeros((2, 32, 32, 3), np.uint8), optax.sgd(0.1)
+    objective, batch = jn.supervised(model, jn.losses.cross_entropy), (x, np.zeros(2, int))
+    trained = jax.tree.map(lambda leaf: np.asarray(leaf) + 0.01, params)
+    with pytest.raises(ValueError, match=r"body/stage_1.* is frozen and has been trained"):
+        jn.fit(objective, trained, optimizer, [batch], freeze="!body/head")
+    step = jn.make_step(objective, optimizer, freeze="!body/head")
+    step.check_start(jn.TrainState.create(trained, optimizer, model.init_buffers(x)), batch)
+    for dtype in (np.float32, jnp.bfloat16):
+        step.check_start(
+            jn.TrainState.create(jax.tree.map(lambda a, t=dtype: np.asarray(a, t), params), optimizer), batch
+        )
+
+
+def test_a_replaced_head_loses_the_checkpoints_labels():
+    model, params = models.pretrained(RESNET, classes=["cat", "dog"])
+    assert nn.lora(model, params, jax.random.key(0))[0].labels == ("cat", "dog")
+    assert nn.replace(model, "head", nn.Remat).labels == ("cat", "dog")
+    assert nn.replace(model, "head", lambda old: nn.Dense(2)).labels == ("LABEL_0", "LABEL_1")
+    assert nn.replace(model, "head", lambda old: nn.Dense(1)).labels == ("LABEL_0",)
+    assert nn.replace(model, "head", lambda old: jnp.tanh).labels == ()
 
 
 def test_only_what_the_configuration_describes_is_saved(tmp_path):

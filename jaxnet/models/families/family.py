@@ -12,13 +12,17 @@ import numpy as np
 import safetensors.numpy
 
 from jaxnet import nn
+from jaxnet.checkpoints.fingerprints import digest
+from jaxnet.devices.hosts import on_host
 from jaxnet.dtypes import widened
 from jaxnet.errors import positive_int
 from jaxnet.models.families.pixels import prepare
+from jaxnet.nn.adapters import LoRA
 from jaxnet.nn.core import ties
-from jaxnet.nn.core.layer import LayerLike, settle
+from jaxnet.nn.core.layer import Lambda, LayerLike, settle
 from jaxnet.nn.initializers import Normal
-from jaxnet.tree import PyTree
+from jaxnet.nn.replacing import walk
+from jaxnet.tree import PyTree, is_under
 
 type Config = dict[str, Any]
 type Layers = dict[str, LayerLike]
@@ -105,7 +109,7 @@ class Family:
         settings = self.defaults | config
         require(settings, NEVER | self.fixed)
         model = Pretrained(**self.layers(settings, head))
-        settle(model, origin=Origin(json.dumps(config), head, source))
+        settle(model, origin=Origin(json.dumps(config), head, source), labelled=_last_of_head(model))
         tied = head.kind == "words" and settings["tie_word_embeddings"]
         return nn.Tied(model, {"logits": self.tokens}) if tied else model
 
@@ -117,7 +121,7 @@ class Origin(NamedTuple):
         config: `config.json`, with an image model's `preprocessor_config.json` under the key `preprocessor`.
         source: The hub name or the folder, where the tokenizer's files are.
         statistics: The first buffers, as safetensors.
-        norms: A digest of BatchNorm's params, which go with those statistics.
+        norms: Each BatchNorm's path with a digest of the params that go with those statistics, in bfloat16 too.
         spare: The family's spare tensors, as safetensors.
     """
 
@@ -125,7 +129,7 @@ class Origin(NamedTuple):
     head: Head
     source: str | None
     statistics: bytes = b""
-    norms: str = ""
+    norms: frozenset[tuple[str, str]] = frozenset()
     spare: bytes = b""
 
 
@@ -134,11 +138,14 @@ class Pretrained(nn.Sequential):
     """A `Sequential` of a known family, which `save_pretrained` can write."""
 
     origin: Origin
+    labelled: nn.Layer | None  # the layer whose outputs the checkpoint's labels name
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The name of each class that the head tells apart."""
-        return self.origin.head.labels
+        """The name of each class that the head tells apart. Those of a head that was replaced have only numbers."""
+        if (last := _last_of_head(self)) is self.labelled:
+            return self.origin.head.labels
+        return numbered(last.features or 0) if isinstance(last, nn.Dense) else ()
 
     @property
     def config(self) -> Config:
@@ -153,6 +160,28 @@ class Pretrained(nn.Sequential):
         if not self.origin.statistics:
             return super().init_buffers(x)
         return jax.device_put(nested(safetensors.numpy.load(self.origin.statistics)))
+
+    def stale_statistics(self, params: PyTree) -> list[str]:
+        """The paths of the BatchNorms that have been trained, and that `init_buffers` therefore no longer fits."""
+        found = norm_digests(self, params) if self.origin.statistics else {}
+        return [path for path, own in found.items() if (path, own) not in self.origin.norms]
+
+
+def norm_digests(model: Pretrained, params: PyTree, dtype: Any = np.float32) -> dict[str, str]:
+    """A digest of each BatchNorm's params. While they stay, so do its statistics, since freezing keeps both."""
+    return {
+        path: digest(on_host(leaf).astype(dtype).astype(np.float32) for leaf in jax.tree.leaves(ties.at(params, path)))
+        for path, layer in walk(model)
+        if isinstance(layer, nn.BatchNorm)
+    }
+
+
+def _last_of_head(model: Pretrained) -> nn.Layer | None:
+    last = None
+    for path, layer in walk(model):
+        if is_under(path, "head") and not isinstance(layer, Lambda | nn.Dropout):
+            last = layer.layer if isinstance(layer, LoRA) else layer
+    return last
 
 
 def nested(leaves: Mapping[str, Any]) -> PyTree:

@@ -1,13 +1,12 @@
 """The files that a model publishes for its text, and the settings in them."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from jaxnet.errors import import_extra
-from jaxnet.models.hub import Source, find_optional, is_folder
+from jaxnet.models.hub import Source, find_optional, is_folder, settings_in
 
 _VOCABULARIES = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"))
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -50,10 +49,7 @@ class Files:
 
     def json(self, name: str) -> dict[str, Any]:
         """Return a file's JSON object, which is empty if there is no such file."""
-        try:
-            return dict(json.loads(self.contents.get(name, b"{}")))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} of {self.source} is not a tokenizer's or a model's JSON: {error}") from error
+        return settings_in(self.contents.get(name, b"{}"), f"{name} of {self.source}")
 
     @cached_property
     def model(self) -> dict[str, Any]:
