@@ -2,6 +2,8 @@
 
 import importlib
 import operator
+import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +19,17 @@ def positive_int(name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def warn_caller(message: str) -> None:
+    """Warn at the line of the user's code that called jaxnet."""
+    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional package, or give the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        package = module.partition(".")[0].replace("PIL", "pillow")
+        package = module.partition(".")[0].replace("PIL", "pillow").replace("orbax", "orbax-checkpoint")
         raise ModuleNotFoundError(
             f'This needs {package}. Run pip install {package}, or in a clone of jaxnet, pip install ".[{extra}]".',
             name=error.name,

@@ -16,11 +16,12 @@ import jax
 from jaxnet.checkpoints import storage
 from jaxnet.checkpoints.atomic import remove_unfinished
 from jaxnet.checkpoints.identity import Identity
-from jaxnet.checkpoints.migration import as_stored
+from jaxnet.checkpoints.migration import as_stored, stand_ins_of
 from jaxnet.checkpoints.tensors import DamagedFile, TensorFile, opened
 from jaxnet.checkpoints.writer import Writer
 from jaxnet.devices.hosts import largest_on_any_host
 from jaxnet.devices.placement import Placement
+from jaxnet.dtypes import is_key
 from jaxnet.engine.schedule import Run
 from jaxnet.errors import positive_int
 from jaxnet.reports.averages import Totals
@@ -102,6 +103,7 @@ class CheckpointFolder:
         self._record = identity.record  # Taken now, while the data stands at its start.
         self._folder, self._frozen = Path(settings.folder).expanduser(), frozen
         self._writer = Writer(self._folder, identity.start, frozen, many_hosts=placement.many_hosts)
+        self._stand_ins = stand_ins_of(identity.start)
         self._began = self._saved_at = time.perf_counter()
         self._save_seconds = 0.0
         self._saved: tuple[int, ...] | None = None
@@ -123,7 +125,7 @@ class CheckpointFolder:
                     with suppress(Exception):
                         self.wait()
                 raise
-            self.wait()
+            self._wait_for_all()
 
     def resume(
         self, start: Run, *, with_best: bool, make_room: Callable[[], None] = lambda: None
@@ -133,7 +135,7 @@ class CheckpointFolder:
         `make_room` is called before a state is read, and may delete those leaves of `start` that change.
         `with_best` checks that `load_best` will work.
         """
-        self._agree_on(0)  # The first host may still have been completing an earlier call's save.
+        self._wait_for_all()
         files = _files(self._folder, "step") or _files(self._folder, "best")
         self._agree_on(max(files, default=-1))
         run, reports = self._newest_whole(list(files.values()), start, with_best, make_room)
@@ -145,6 +147,11 @@ class CheckpointFolder:
                 self._bests_ahead.add(step)
         self._saved = _place(run) if run is start or self._path("step", run.step).exists() else None
         return run, reports
+
+    def _wait_for_all(self) -> None:
+        """The first host completes a checkpoint after the others have written their shards."""
+        self.wait()
+        self._agree_on(0)
 
     def _agree_on(self, step: int) -> None:
         if self._many_hosts:
@@ -191,9 +198,8 @@ class CheckpointFolder:
             raise ValueError(f"{path} is in run format {saved['run_format']}, from a newer jaxnet. Upgrade jaxnet.")
         if saved["run_format"] == 1 and self._recognised:  # It takes trial steps, and the start may be gone.
             return
-        found = self._identity.finding(
-            saved["identity"], saved["run_format"], as_stored(self._identity.start, file.specs)
-        )
+        start = as_stored(self._identity.start, {name: spec for name, spec in file.specs.items() if spec.shape})
+        found = self._identity.finding(saved["identity"], saved["run_format"], start)
         if found and found.certain:
             raise ValueError(
                 f"{self._folder} holds a different run: {found.text}. "
@@ -222,22 +228,24 @@ class CheckpointFolder:
 
     def load_best(self, like: PyTree) -> PyTree:
         """Return the state of the best report. Those leaves of `like` that change may have been deleted."""
-        self.wait()
-        self._agree_on(0)  # The first host completes the file.
+        self._wait_for_all()
         assert self._best_step is not None
         with opened(self._path("best", self._best_step)) as file:
             return self._state(file, like)
 
-    def _leaves(self, file: TensorFile, like: PyTree) -> Iterator[tuple[str, jax.Array]]:
-        """Read all but the whole moments that an earlier jaxnet kept where `like` has stand-ins."""
-        ours, stored = map(storage.uniquely_named, (like, as_stored(like, file.specs)))
-        return storage.read_leaves(file, like, [name for name in ours if stored[name] is ours[name]])
+    def _leaves(self, file: TensorFile, like: PyTree) -> Iterator[tuple[str, Any]]:
+        """Read the state's leaves, but give stand-ins for the whole moments that an earlier jaxnet kept."""
+        ours = {name: value for name, value in self._stand_ins.items() if file.specs[name].shape}
+        yield from ours.items()
+        yield from storage.read_leaves(file, like, storage.uniquely_named(like).keys() - ours.keys())
 
     def _state(self, file: TensorFile, like: PyTree) -> PyTree:
         leaves = storage.uniquely_named(like)
         for name, leaf in self._leaves(file, like):
             old = leaves[name]
-            if name not in self._frozen or not _equal(leaf, old):  # The caller's frozen weights are not held twice.
+            if is_key(leaf):
+                leaves[name] = leaf
+            elif name not in self._frozen or not _equal(leaf, old):  # The caller's frozen weights are not held twice.
                 # A CPU has only borrowed the buffer that was read, and could not update it in place.
                 leaves[name] = jax.device_put(leaf, old.sharding, may_alias=False).block_until_ready()
         return jax.tree.unflatten(jax.tree.structure(like), leaves.values())

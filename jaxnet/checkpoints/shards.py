@@ -15,7 +15,7 @@ from jaxnet.checkpoints.tensors import DamagedFile, specs_in
 from jaxnet.devices.hosts import largest_on_any_host
 from jaxnet.errors import import_extra
 
-_BYTES_AT_ONCE = 64 << 20
+_BYTES_AT_ONCE = 16 << 20
 
 
 def orbax() -> Any:
@@ -54,10 +54,8 @@ def read(
         try:
             wanted = ocp.args.PyTreeRestore(dict.fromkeys(keys, 0), how, partial_restore=True)
             found = reader.restore(import_extra("etils.epath", "hosts").Path(folder.absolute()), args=wanted)
-        except MemoryError:
-            raise
         except Exception as error:  # Orbax raises many kinds, plain `Exception` among them.
-            if "RESOURCE_EXHAUSTED" in f"{error} {error.__cause__}":
+            if any(word in f"{error!r} {error.__cause__!r}" for word in ("RESOURCE_EXHAUSTED", "MemoryError")):
                 raise
             failure = error
         if largest_on_any_host(bool(failure))[0] if together else failure:

@@ -4,7 +4,7 @@ Each leaf is a tensor named by its path. One JSON manifest in the file's metadat
 tree's structure, what each leaf was, and the user's metadata.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxnet.checkpoints import shards
-from jaxnet.checkpoints.atomic import FilePath, remove_unfinished, write_atomically  # noqa: F401
-from jaxnet.checkpoints.migration import as_stored, placement_of
+from jaxnet.checkpoints.atomic import FilePath
+from jaxnet.checkpoints.migration import as_asked, as_stored, placement_of
 from jaxnet.checkpoints.tensors import CODES, RESERVED, Spec, TensorFile, begin_writing, opened
 from jaxnet.devices.hosts import on_host, split_between_hosts
 from jaxnet.dtypes import is_key
-from jaxnet.engine.moments import moments_in
 from jaxnet.engine.weights import Weights
 from jaxnet.tree import PyTree, named_leaves, path_name, select
 
@@ -60,7 +59,7 @@ def load(path: FilePath, like: PyTree = None) -> PyTree:
         if names.keys() < file.specs.keys():
             extra = _some([name for name in file.specs if name not in names])
             raise ValueError(f"{path} holds {extra}, which the template lacks. jn.restore loads part of a file.")
-        return filled(file, as_stored(like, file.specs), names)
+        return _filled(file, like, names)
 
 
 def restore(path: FilePath, into: PyTree, only: str | Iterable[str] = "*") -> PyTree:
@@ -77,7 +76,7 @@ def restore(path: FilePath, into: PyTree, only: str | Iterable[str] = "*") -> Py
         raise ValueError(f"only={only!r} leaves nothing to restore from {path}.")
     names = [name for name, (at, _) in zip(uniquely_named(into), named_leaves(into), strict=True) if at in chosen]
     with opened(path) as file:
-        return filled(file, as_stored(into, {name: file.specs[name] for name in names if name in file.specs}), names)
+        return _filled(file, into, names)
 
 
 def consolidate(checkpoint: FilePath, path: FilePath) -> None:
@@ -97,24 +96,21 @@ def read_metadata(path: FilePath) -> Any:
         return file.metadata
 
 
-def filled(file: TensorFile, like: PyTree, names: Iterable[str]) -> PyTree:
+def _filled(file: TensorFile, like: PyTree, names: Collection[str]) -> PyTree:
     """Return `like` with the leaves of these names read from a file."""
-    leaves = uniquely_named(like)
-    leaves.update(read_leaves(file, like, names))
-    return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+    stored = as_stored(like, {name: file.specs[name] for name in names if name in file.specs})
+    leaves = uniquely_named(like) | dict(read_leaves(file, stored, names))
+    return as_asked(jax.tree.unflatten(jax.tree.structure(like), leaves.values()), like)
 
 
 def read_leaves(file: TensorFile, like: PyTree, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
     """Yield leaves one at a time, checked against those of `like` and placed like them."""
     leaves, notes = uniquely_named(like), file.manifest["leaves"]
     wanted = {name: leaves[name] for name in names}
-    stand_ins = {name for name in moments_in(like) if name in file.specs and not file.specs[name].shape}
     for name, leaf in wanted.items():
-        _check(file, name, leaf, any_shape=name in stand_ins)
+        _check(file, name, leaf)
     shardings = {name: placement_of(leaf) for name, leaf in wanted.items()}
     for name, array in _arrays(file, shardings):
-        if name in stand_ins:
-            array = np.full(np.shape(wanted[name]), array)
         if notes[name]["kind"] in ("python", "key") or type(wanted[name]) in _SCALARS:
             yield name, _decode(array, notes[name], shardings[name])
         else:
@@ -139,7 +135,7 @@ def _arrays(file: TensorFile, shardings: Mapping[str, Sharding | None]) -> Itera
                 yield from _arrays(frozen, shardings)
 
 
-def _check(file: TensorFile, name: str, like: Any, *, any_shape: bool) -> None:
+def _check(file: TensorFile, name: str, like: Any) -> None:
     if name not in file.specs:
         raise ValueError(f"{file.path} has no {name}. It holds {_some(list(file.specs))}, so it is of another model.")
     found, note = file.specs[name], file.manifest["leaves"][name]
@@ -150,7 +146,7 @@ def _check(file: TensorFile, name: str, like: Any, *, any_shape: bool) -> None:
     # A Python number has a kind but no width, and a jitted step turns it into an array.
     loose = note["kind"] == "python" or type(like) in _SCALARS
     same_kind = loose and getattr(found.dtype, "kind", "") == getattr(expected.dtype, "kind", "")
-    if not (any_shape or found.shape == expected.shape) or not (same_kind or found.dtype == expected.dtype):
+    if found.shape != expected.shape or not (same_kind or found.dtype == expected.dtype):
         raise ValueError(
             f"{name} is {found.dtype}{list(found.shape)} in {file.path}, but {expected.dtype}{list(expected.shape)} "
             "here. To load only the other leaves, use jn.restore with only=[...]."

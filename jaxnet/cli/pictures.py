@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import jaxnet as jn
-from jaxnet.checkpoints.storage import write_atomically
+from jaxnet.checkpoints.atomic import write_atomically
 from jaxnet.cli.prediction import likeliest
 from jaxnet.datasets import Data
 

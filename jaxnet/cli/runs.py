@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import jaxnet as jn
-from jaxnet.checkpoints import storage
+from jaxnet.checkpoints.atomic import remove_unfinished, write_atomically
 from jaxnet.checkpoints.folder import lock
 from jaxnet.cli.networks import build, example_input
 from jaxnet.cli.recipes import FORMAT, Settings
@@ -90,7 +90,7 @@ def older_run(
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Write a file of the run, whole or not at all."""
-    storage.write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace") + b"\n")
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="replace") + b"\n")
 
 
 def new_folder(data: Data, settings: Settings) -> Path:
@@ -118,7 +118,7 @@ def claimed(folder: Path, data: Data, settings: Settings) -> Iterator[None]:
         if jax.process_index() == 0:
             stack.enter_context(lock(folder, "Wait for it, or use another --out."))
             _refuse_another_run(folder, data, settings)  # one may have ended since the first look
-            storage.remove_unfinished(folder)
+            remove_unfinished(folder)
             if not (folder / MODEL).exists():
                 write_json(folder / CONFIG, config_of(data, settings))
         yield

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxnet import nn
-from jaxnet.checkpoints.storage import write_atomically
+from jaxnet.checkpoints.atomic import write_atomically
 from jaxnet.devices.hosts import on_host
 from jaxnet.engine.state import weights_of
 from jaxnet.models.families.family import Config, Family, Head, Pretrained, nested

@@ -69,10 +69,10 @@ def test_weights_that_thawed_and_froze_again_are_stored_anew(same, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adam", "adagrad"])
-def test_a_folder_of_format_2_with_frozen_weights_opens_and_resumes(same, tmp_path, name):
-    """Each was written with two epochs. Adam had stand-ins for frozen moments then, and AdaGrad had whole ones."""
-    folder = shutil.copytree(Path(__file__).parent / f"fixtures/frozen-format-2/{name}", tmp_path / "run")
+@pytest.mark.parametrize(("version", "name"), [(2, "adam"), (2, "adagrad"), (3, "adam")])
+def test_a_stored_folder_with_frozen_weights_opens_and_resumes(same, tmp_path, version, name):
+    """Each was written with two epochs. In format 2, AdaGrad kept whole moments for frozen weights."""
+    folder = shutil.copytree(Path(__file__).parent / f"fixtures/frozen-format-{version}/{name}", tmp_path / "run")
     run = partial(fit, optimizer=getattr(optax, name)(0.1))
     same(jn.load(jn.Checkpoints(folder).latest())["params"], run(None, 2).params, 1e-6)
     with pytest.raises(ValueError, match="its optimiser is"):
@@ -82,6 +82,19 @@ def test_a_folder_of_format_2_with_frozen_weights_opens_and_resumes(same, tmp_pa
     assert reported == [6]
     assert "params/body" not in safetensors.numpy.load_file(jn.Checkpoints(folder).latest())
     same(run(folder, 4), run(None, 4), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_large_state_resumes_from_whole_frozen_moments_and_from_an_older_file(same, tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/frozen-format-2/adagrad", tmp_path / "run")
+    run = partial(fit, optimizer=optax.adagrad(0.1))
+    expected = run(None, 3)
+    monkeypatch.setattr("jaxnet.training.in_place.LARGE_BYTES", 0)
+    same(run(folder, 3), expected, 1e-6)
+    newest = jn.Checkpoints(folder).latest()
+    newest.write_bytes(newest.read_bytes()[:-1] + b"\xff")
+    with pytest.warns(UserWarning, match="Going on from step-000000004"):
+        same(run(folder, 3), expected, 1e-6)
 
 
 def count(total, batch):

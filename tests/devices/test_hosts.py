@@ -2,16 +2,22 @@
 
 import json
 import os
+import runpy
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import jax
+import numpy as np
+import optax
 import pytest
+import safetensors.numpy
 
 import jaxnet as jn
 from jaxnet.devices import hosts as joining
@@ -21,10 +27,10 @@ from jaxnet.devices import hosts as joining
 def start():
     started = []
 
-    def start(folder, steps, hosts):
+    def start(folder, steps, hosts, program="host_program.py"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
-        command = [sys.executable, Path(__file__).with_name("host_program.py"), folder, str(steps)]
+        command = [sys.executable, Path(__file__).with_name(program), folder, str(steps)]
         options = {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}, "text": True}
         options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         for index in range(hosts):
@@ -43,12 +49,17 @@ def finish(processes):
     return [out for out, _ in outputs]
 
 
-def wait_for_a_checkpoint(folder, processes):
+def wait_for(pattern, folder, processes):
     deadline = time.monotonic() + 300
-    while not list(folder.glob("step-*")):
+    while not list(folder.glob(pattern)):
         assert time.monotonic() < deadline
         assert not [process.communicate() for process in processes if process.poll() is not None]
-        time.sleep(0.01)
+        time.sleep(0.002)
+
+
+def wait_for_a_second_save(folder, processes):
+    wait_for("step-*", folder, processes)
+    wait_for("shards-*tmp*", folder, processes)
 
 
 @pytest.mark.slow
@@ -64,7 +75,7 @@ def test_two_hosts_train_as_one_does(start, same, tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_lost_host_ends_the_other_and_one_process_resumes(start, same, tmp_path, victim):
     hosts = start(tmp_path / "broken", 10**6, hosts=2)
-    wait_for_a_checkpoint(tmp_path / "broken", hosts)
+    wait_for_a_second_save(tmp_path / "broken", hosts)
     hosts.pop(victim).kill()
     _, message = hosts[0].communicate(timeout=15)
     assert hosts[0].returncode != 0
@@ -77,9 +88,59 @@ def test_a_lost_host_ends_the_other_and_one_process_resumes(start, same, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_hosts_save_and_read_their_own_shards_and_survive_a_kill_during_a_save(start, same, tmp_path):
+    folder, program = jn.Checkpoints(tmp_path / "run"), "large_host_program.py"
+    hosts = start(folder.folder, 30, 2, program)
+    wait_for_a_second_save(folder.folder, hosts)
+    for host in hosts:
+        host.kill()
+        host.wait()
+    (unfinished,) = folder.folder.glob("shards-*tmp*")
+    steps = int(folder.latest().stem[5:]) + 1
+
+    outputs = finish(start(folder.folder, steps, 2, program))
+    assert "Resuming" in outputs[0] and not unfinished.exists()
+    for found in (json.loads(output.splitlines()[-1]) for output in outputs):
+        # Half of the state, and half of the caller's params.
+        assert found["arrays"] < 0.7 and found["save"] < 0.7 and found["resume"] < 0.7
+    for shards in folder.folder.glob("shards-*"):
+        first, second = (sum(f.stat().st_size for f in own.glob("d/*")) for own in shards.glob("ocdbt.process_*"))
+        assert first == pytest.approx(second, rel=0.01)
+
+    # A hand-written loop gives the values.
+    large = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name(program))))
+    params, adam = {f"layer_{n}": large.first_kernel(n) for n in range(large.LAYERS)}, optax.adam(1e-4)
+
+    @jax.jit
+    def step(params, moments, x):
+        loss, grads = jax.value_and_grad(large.loss)(params, x)
+        updates, moments = adam.update(grads | {"layer_0": 0 * grads["layer_0"]}, moments)
+        return optax.apply_updates(params, updates), moments, loss
+
+    jn.consolidate(folder.latest(), tmp_path / "whole.safetensors")
+    plain, moments, losses = safetensors.numpy.load_file(tmp_path / "whole.safetensors"), adam.init(params), []
+    for number in range(steps + 1):
+        if number == steps:
+            same({name: plain[f"params/{name}"] for name in params}, params, 1e-5)
+        params, moments, loss = step(params, moments, large.ROWS[2 * number : 2 * number + 2])
+        losses.append(float(loss))
+
+    copy = shutil.copytree(folder.folder, tmp_path / "copy")
+    (output,) = finish(start(folder.folder, steps + 1, 1, program))
+    assert "Resuming" in output and json.loads(output.splitlines()[-1])["loss"] == pytest.approx(losses, rel=1e-4)
+
+    for file in copy.glob("shards-*/ocdbt.process_1/d/*"):
+        if (size := file.stat().st_size) > 10**6:
+            np.memmap(file, mode="r+")[size // 2] ^= 1
+    with pytest.raises(ValueError, match="shards-.* is damaged"):
+        jn.load(jn.Checkpoints(copy).latest())
+
+
+@pytest.mark.slow
 def test_sigterm_to_one_host_stops_both_at_one_checkpoint(start, tmp_path):
     hosts = start(tmp_path, 10**6, hosts=2)
-    wait_for_a_checkpoint(tmp_path, hosts)
+    wait_for("step-*", tmp_path, hosts)
     hosts[1].send_signal(signal.SIGTERM)
     assert [host.wait(timeout=30) for host in hosts] == [143, 143]
 
