@@ -1,7 +1,7 @@
 """Noticing values that are not finite, and finding their likeliest cause."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -38,19 +38,35 @@ def non_finite_paths(tree: PyTree) -> list[str]:
     return [path for path, fine in zip(paths, np.asarray(_finite(leaves)), strict=True) if not fine]
 
 
-def what_broke(before: PyTree, after: PyTree, metrics: Mapping[str, Any]) -> str | None:
+def losses_in(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: weighted(metric, 1).value for name, metric in metrics.items() if name.endswith("loss")}
+
+
+def must_stay_finite(path: str) -> bool:
+    # An optimiser that skips a gradient may note its norm there.
+    return "/skip_state/" not in path
+
+
+def symptom(metrics: Mapping[str, Any], broken_paths: Callable[[], Iterable[str]]) -> str | None:
     """Name a loss, or else a leaf of the state, that stopped being finite."""
     counted = counted_steps(metrics)
-    for name, metric in metrics.items():
-        if name.endswith("loss") and not np.isfinite(values := weighted(metric, 1).value[counted]).all():
+    for name, losses in losses_in(metrics).items():
+        if not np.isfinite(values := losses[counted]).all():
             return f"the {name} became {values[~np.isfinite(values)][0]}"
-    changed = jax.tree.map(lambda old, new: None if new is old else new, before, after)  # not the frozen leaves
-    # An optimiser that skips a gradient may note its norm there.
-    if broken := [path for path in non_finite_paths(changed) if "/skip_state/" not in path]:
+    return next((f"{path or 'the state'} stopped being finite" for path in broken_paths()), None)
+
+
+def what_broke(before: PyTree, after: PyTree, metrics: Mapping[str, Any]) -> str | None:
+    """Find the `symptom` of a stretch from the states at its two ends."""
+
+    def broken_paths() -> list[str]:
+        changed = jax.tree.map(lambda old, new: None if new is old else new, before, after)  # not the frozen leaves
+        broken = [path for path in non_finite_paths(changed) if must_stay_finite(path)]
         # Some leaves hold infinities on purpose, such as a best value so far.
-        known = non_finite_paths(before)
-        return next((f"{path or 'the state'} stopped being finite" for path in broken if path not in known), None)
-    return None
+        known = non_finite_paths(before) if broken else []
+        return [path for path in broken if path not in known]
+
+    return symptom(metrics, broken_paths)
 
 
 def batch_on_host(block: Block, index: int) -> PyTree:

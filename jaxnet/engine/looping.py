@@ -33,6 +33,7 @@ class BlockPlan:
         changing: The shapes and shardings of those leaves, and `inputs` those of all the others.
         logs: The shapes of the metrics of a whole block.
         looped: Whether a call takes many steps or one.
+        guarded: Whether the step's last result flags that it refused its update, which ends the loop.
         replicated: The sharding of the metrics.
         options: For the compiler.
     """
@@ -44,6 +45,7 @@ class BlockPlan:
     inputs: Inputs
     logs: Leaves
     looped: bool
+    guarded: bool
     replicated: jax.sharding.Sharding
     options: tuple[tuple[str, Any], ...]
 
@@ -70,7 +72,13 @@ class BlockPlan:
             )
 
         logs = tuple(jnp.zeros(log.shape, log.dtype) for log in self.logs)
-        return jax.lax.fori_loop(start, stop, body, (changing, logs))
+        if not self.guarded:
+            return jax.lax.fori_loop(start, stop, body, (changing, logs))
+
+        def going(carry: tuple[jax.Array, Leaves, Leaves]) -> jax.Array:
+            return (carry[0] < stop) & ~carry[2][-1][jnp.maximum(carry[0] - 1, 0)].any()
+
+        return jax.lax.while_loop(going, lambda c: (c[0] + 1, *body(c[0], c[1:])), (start, changing, logs))[1:]
 
     def merged(self, changing: Leaves, fixed: Leaves) -> Leaves:
         sources = {True: iter(changing), False: iter(fixed)}

@@ -14,7 +14,6 @@ from jaxnet.engine.weights import Weights, live, smoothed, statistics_in
 from jaxnet.tree import PyTree
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
     """The state of a training run. Pass it to `fit` to go on.
@@ -27,6 +26,7 @@ class TrainState:
         key: The run's random key. Each step folds its number into it.
         epoch: The pass over the data that comes next, or is under way.
         offset: The number of batches already taken from that pass.
+        frozen: The paths that were frozen, in a state as `fit` returns it, and else None. It is no part of the pytree.
     """
 
     params: PyTree
@@ -36,6 +36,7 @@ class TrainState:
     key: jax.Array
     epoch: jax.Array
     offset: jax.Array
+    frozen: frozenset[str] | None = None
 
     @classmethod
     def create(
@@ -73,6 +74,11 @@ class TrainState:
         return f"TrainState(step={self.step}, {params:,} params" + (f", {buffers:,} buffered)" if buffers else ")")
 
 
+jax.tree_util.register_dataclass(
+    TrainState, [field.name for field in dataclasses.fields(TrainState)][:-1], [], ["frozen"]
+)
+
+
 def _on_a_device(leaf: Any) -> jax.Array:
     # `device_put` refuses an array that lies on many hosts.
     return owned(leaf) if isinstance(leaf, jax.Array) else jax.device_put(owned(leaf))
@@ -82,6 +88,10 @@ def _as_key(seed: int | jax.Array) -> jax.Array:
     if is_key(seed):
         return jnp.asarray(seed)
     return jax.random.wrap_key_data(jnp.asarray(seed)) if np.ndim(seed) else jax.random.key(seed)
+
+
+def updates_in(state_or_params: PyTree) -> jax.Array | None:
+    return state_or_params.step if isinstance(state_or_params, TrainState) else None
 
 
 def weights_of(state_or_params: PyTree, buffers: PyTree = None) -> tuple[PyTree, PyTree]:

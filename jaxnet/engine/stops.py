@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import NoReturn
 
 from jaxnet.reports.history import History
@@ -42,6 +43,23 @@ class Terminated(SystemExit, Stopped):
 
 def raise_for(number: int) -> NoReturn:
     raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """Put off every signal that Python code handles, since a handler may raise, until the block ends."""
+    on_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: handler for n in signal.valid_signals() if on_main and callable(handler := signal.getsignal(n))}
+    held: dict[int, FrameType | None] = {}
+    try:
+        for number in handlers:
+            signal.signal(number, held.setdefault)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in held.items():
+            handlers[number](number, frame)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def smoothed(params: PyTree, opt_state: optax.OptState) -> PyTree:
     for _, state in nodes_of(opt_state, optax.contrib.ScheduleFreeState):
 
         def average(param: jax.Array, z: jax.Array, state: PyTree = state) -> PyTree:
-            if isinstance(z, optax.MaskedNode):  # Another part of a partition trains this leaf.
+            if isinstance(z, optax.MaskedNode) or z.shape != param.shape:  # Another optimiser's leaf, or a frozen one.
                 return param
             return jax.tree.leaves(optax.contrib.schedule_free_eval_params(state._replace(z=z), param))[0]
 

@@ -26,6 +26,11 @@ class History(dict[str, list[Any]]):
         return f"History({count} report{'s' * (count != 1)}; last: {last})"
 
 
+def validation_columns(name: str, scores: Mapping[str, Any]) -> Report:
+    """Name the scores of a validation set. One that stands alone has the empty name."""
+    return {"_".join(filter(None, ("val", name, metric))): score for metric, score in scores.items()}
+
+
 def one_line(report: Mapping[str, Any]) -> str:
     """Write a report's scalars on one line."""
     shown = {name: value for name, value in report.items() if isinstance(value, int | float)}
@@ -51,6 +56,6 @@ class EarlyStopping:
     def badness(self, report: Report) -> float:
         """Return the monitored value, signed so that lower is better."""
         if self.monitor not in report:
-            raise ValueError(f"Early stopping monitors {self.monitor!r}, but reports hold only {', '.join(report)}.")
+            raise ValueError(f"The run monitors {self.monitor!r}, but reports hold only {', '.join(report)}.")
         higher_is_better = self.mode == "max" or (self.mode is None and self.monitor.endswith("accuracy"))
         return -report[self.monitor] if higher_is_better else report[self.monitor]

@@ -1,6 +1,7 @@
 """Augmentation that changes the targets too."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -19,9 +20,9 @@ def augmented(objective: Objective | PlainLoss, layer: Model) -> Objective:
     if not hasattr(layer, "forward"):
         raise TypeError("augmented takes one layer. Put several layers, or a function, in an nn.Sequential.")
 
-    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
+    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool, *step: Any) -> Result:
         own_key, key = jax.random.split(key)
-        return inner(params, buffers, layer.forward({}, {}, batch, key=own_key, train=train)[0], key, train)
+        return inner(params, buffers, layer.forward({}, {}, batch, key=own_key, train=train)[0], key, train, *step)
 
     def init_buffers(batch: PyTree) -> PyTree:
         return inner.first_buffers({}, layer.forward({}, {}, batch, key=jax.random.key(0), train=False)[0])

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxnet.dtypes import widened
+from jaxnet.engine.moments import spared
 from jaxnet.engine.state import TrainState
 from jaxnet.engine.weights import live, smoothed, statistics_in
 from jaxnet.training.freezing import marked
-from jaxnet.tree import FrozenBuffers, PyTree, named_leaves, nodes_of
+from jaxnet.tree import FrozenBuffers, PyTree, nodes_of
 
 
 class AveragedState(NamedTuple):
@@ -27,7 +28,11 @@ class AveragedState(NamedTuple):
     def including(self, params: PyTree) -> PyTree:
         # At this rate the weights of all terms sum to 1 from the first on, so no starting value leaves a trace.
         rate = (1 - self.decay) / (1 - self.decay ** jnp.maximum(self.steps, 1))
-        return jax.tree.map(lambda average, param: average + rate * (param - average), self.average, params)
+
+        def moved(average: jax.Array, param: jax.Array) -> jax.Array:
+            return average + rate * (param - average) if average.shape == param.shape else param  # or it is frozen
+
+        return jax.tree.map(moved, self.average, params)
 
 
 def with_ema(optimizer: optax.GradientTransformation, decay: float = 0.999) -> optax.GradientTransformationExtraArgs:
@@ -49,14 +54,11 @@ def with_ema(optimizer: optax.GradientTransformation, decay: float = 0.999) -> o
 def ema_params(state: TrainState) -> PyTree:
     """Return the averaged params of a state trained under `with_ema`, unless they need statistics of their own."""
     average = average_in(state)
-    if statistics_in(state.buffers):
-        buffers = marked(state.buffers, average, unmoved(state, average))
-        frozen = tuple(f"{path}/".lstrip("/") for path, _ in nodes_of(buffers, FrozenBuffers))
-        if stale := [path for path in statistics_in(state.buffers) if not path.startswith(frozen)]:
-            raise ValueError(
-                f"The statistic {stale[0]} was measured with the live params, and does not fit their average. "
-                "jn.averaged_weights(objective, state, batches) returns the average with statistics of its own."
-            )
+    if stale := moving_statistics(state, frozen_in(state) or set()):
+        raise ValueError(
+            f"The statistic {stale[0]} was measured with the live params, and does not fit their average. "
+            "jn.averaged_weights(objective, state, batches) returns the average with statistics of its own."
+        )
     return average
 
 
@@ -68,7 +70,13 @@ def average_in(state: TrainState) -> PyTree:
     return average
 
 
-def unmoved(state: TrainState, average: PyTree) -> set[str]:
-    """Return the paths of the params that were frozen, as shown by an average that equals them to rounding."""
-    same = jax.tree.map(lambda a, b: jnp.allclose(a, b, rtol=1e-6, atol=0), average, live(state.params))
-    return {path for path, flag in named_leaves(same) if flag}
+def frozen_in(state: TrainState) -> set[str] | None:
+    """Return the paths of the params that were frozen, if the state tells. Stand-ins for moments outlast a file."""
+    return set(state.frozen) if state.frozen is not None else spared(state.opt_state, state.params) or None
+
+
+def moving_statistics(state: TrainState, frozen: set[str]) -> list[str]:
+    """Return the paths of the statistics that training moves while the `frozen` params stay."""
+    buffers = marked(state.buffers, live(state.params), frozen)
+    still = tuple(f"{path}/".lstrip("/") for path, _ in nodes_of(buffers, FrozenBuffers))
+    return [path for path in statistics_in(state.buffers) if not path.startswith(still)]

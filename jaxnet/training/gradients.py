@@ -26,9 +26,9 @@ def in_precision(objective: Objective, precision: str) -> Objective:
     if precision != "bfloat16":
         raise ValueError(f"precision must be 'float32' or 'bfloat16', but got {precision!r}.")
 
-    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
+    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool, *step: Any) -> Result:
         params = jax.tree.map(lambda leaf: leaf.astype(precision) if leaf.dtype == jnp.float32 else leaf, params)
-        return objective(params, buffers, batch, key, train)
+        return objective(params, buffers, batch, key, train, *step)
 
     return replace(objective, fn=fn)
 
@@ -64,7 +64,7 @@ def accumulated_gradients(
         return (buffers, jax.tree.map(jnp.add, carry[1], sums)), None
 
     one_part = jax.jit(lambda buffers: weighted_part(buffers, 0, size)).trace(buffers)
-    carry = buffers, jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), one_part.out_info[1])
+    carry = buffers, jax.tree.map(lambda shape: jnp.zeros_like(shape, shape.dtype), one_part.out_info[1])
     carry, _ = jax.lax.scan(add_part, carry, jnp.arange(rows // size) * size, unroll=not suits_a_loop(one_part.jaxpr))
     if tail := rows % size:
         carry, _ = add_part(carry, rows - tail, tail)

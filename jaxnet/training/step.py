@@ -11,8 +11,8 @@ import optax
 
 from jaxnet.batches import signature
 from jaxnet.dtypes import narrow
-from jaxnet.engine.moments import keep_stand_ins, spared, with_moments
-from jaxnet.engine.state import TrainState
+from jaxnet.engine.moments import keep_stand_ins, spared, sparing, with_moments
+from jaxnet.engine.state import TrainState, weights_of
 from jaxnet.engine.weights import live
 from jaxnet.errors import positive_int
 from jaxnet.programs.adapting import options_for
@@ -20,6 +20,7 @@ from jaxnet.programs.tracing import outermost
 from jaxnet.reports.averages import Skipped, plain_values
 from jaxnet.training.freezing import keep_frozen, keep_frozen_copies, with_frozen
 from jaxnet.training.gradients import Gradients, accumulated_gradients, example_gradients, in_precision
+from jaxnet.training.norms import norms_in
 from jaxnet.training.objective import Metrics, Objective, PlainLoss, as_objective, check_names
 from jaxnet.training.optimizers import (
     check_updates,
@@ -28,7 +29,7 @@ from jaxnet.training.optimizers import (
     skipped,
     takes_each_example,
 )
-from jaxnet.training.statistics import refuse_blank_statistics, refuse_dropped_statistics
+from jaxnet.training.statistics import refuse_blank_statistics, refuse_dropped_statistics, refuse_stale_statistics
 from jaxnet.tree import PyTree, named_leaves, select
 
 
@@ -50,6 +51,11 @@ class TrainStep:
         batch = narrow(batch)  # `jit` alone would wrap a large integer silently.
         return self._jitted_for(state, batch)(state, batch)
 
+    def init(self, params: PyTree, buffers: PyTree = None, seed: int | jax.Array = 0) -> TrainState:
+        """Like `TrainState.create`, but frozen params get no moments."""
+        params, buffers = weights_of(params, buffers)
+        return TrainState.create(params, sparing(self.optimizer, self.frozen(params)), buffers, seed)
+
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """As for `jax.jit`: return the program that a call would compile."""
         return self._jitted_for(state, batch).lower(state, batch)
@@ -63,13 +69,20 @@ class TrainStep:
             self._jitted[kind] = jax.jit(self._step, compiler_options=options)
         return self._jitted[kind]
 
+    def first_buffers(self, state: TrainState, batch: PyTree) -> PyTree:
+        """Return the state's buffers, or else the objective's own, if those fit the frozen params."""
+        buffers = self.objective.first_buffers(state.buffers, batch)
+        if buffers is not state.buffers and (frozen := self.frozen(state.params)):
+            refuse_stale_statistics(self.objective.model, buffers, live(state.params), frozen)
+        return buffers
+
     def check_start(self, state: TrainState, batch: PyTree, *, only_batch: bool = False) -> None:
         """Refuse what would train wrongly without failing. `only_batch` says that `batch` is all the data."""
         if (frozen := self.frozen(state.params)) or not self.objective.supervised:
-            params, buffers = live(state.params), self.objective.first_buffers(state.buffers, batch)
+            params, buffers = live(state.params), self.first_buffers(state, batch)
             refuse_blank_statistics(buffers, params, frozen)
             if not self.objective.supervised:
-                refuse_dropped_statistics(self.objective, params, buffers, batch, state.key)
+                refuse_dropped_statistics(self.objective.at(state.step), params, buffers, batch, state.key)
         if not only_batch:
             refuse_hasty_plateau(self.optimizer, state.opt_state, state.params)
 
@@ -110,11 +123,18 @@ class TrainStep:
         check_updates(updates, state.params)
         params = keep_frozen(frozen, state.params, optax.apply_updates(state.params, updates))
         opt_state = keep_stand_ins(before, keep_frozen_copies(frozen, before, opt_state), state.params)
+        if norms := norms_in(opt_state, frozen):
+            check_names(metrics, *norms)
+            metrics = {**metrics, **norms}
         if (left_out := skipped(opt_state, loss)) is not None:
             check_names(metrics, "skipped")
             buffers = jax.tree.map(partial(jnp.where, left_out), self._ingredients(state, batch)[1], buffers)
             metrics = {**metrics, "skipped": Skipped(left_out.astype(jnp.float32), 1)}
         return state.replace(params=params, buffers=buffers, opt_state=opt_state, step=state.step + 1), metrics
+
+    def with_objective(self, objective: Objective) -> "TrainStep":
+        """Return the same step for another objective."""
+        return TrainStep(objective, self.optimizer, self._freeze, self._microbatches)
 
     def frozen(self, params: PyTree) -> set[str]:
         """Return the paths of the frozen params."""
@@ -122,7 +142,8 @@ class TrainStep:
 
     def _ingredients(self, state: TrainState, batch: PyTree) -> tuple[Objective, PyTree, jax.Array]:
         frozen = self.frozen(state.params)
-        trained = with_frozen(self.objective, frozen) if frozen else self.objective
+        trained = self.objective.at(state.step)
+        trained = with_frozen(trained, frozen) if frozen else trained
         buffers = self.objective.first_buffers(state.buffers, batch)
         return trained, buffers, jax.random.fold_in(state.key, state.step)
 

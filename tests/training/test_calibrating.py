@@ -97,3 +97,18 @@ def test_a_schedule_free_average_is_never_scored_with_the_live_statistics(same):
     meant = optax.contrib.schedule_free_eval_params(state.opt_state, state.params)
     averaged = jn.averaged_weights(OBJECTIVE, state, BATCHES)
     np.testing.assert_allclose(averaged.buffers["second"]["variance"], second_input(meant).var(0), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_statistics_that_moved_are_measured_though_the_optimiser_held_their_params():
+    labels = {name: name == "second" for name in PARAMS}
+    optimizer = jn.with_ema(optax.partition({True: optax.set_to_zero(), False: optax.sgd(1.0)}, labels), 0.5)
+    state, _ = fit(OBJECTIVE, PARAMS, optimizer, BATCHES, epochs=3)
+    copy = jax.tree.map(lambda leaf: leaf, state)  # As from a file, it does not tell what was frozen.
+    with pytest.raises(ValueError, match="second/variance.*freeze="):
+        jn.averaged_weights(OBJECTIVE, copy, BATCHES)
+    for found in (
+        jn.averaged_weights(OBJECTIVE, state, BATCHES),
+        jn.averaged_weights(OBJECTIVE, copy, BATCHES, freeze=()),
+    ):
+        np.testing.assert_allclose(found.buffers["second"]["variance"], second_input(found.params).var(0), rtol=1e-4)

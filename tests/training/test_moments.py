@@ -76,7 +76,7 @@ def test_a_run_resumes_with_or_without_those_moments(tmp_path):
     assert fit(PARAMS, freeze="body", epochs=2, checkpoint=stored).step == 4
     fit(PARAMS, freeze="body", epochs=2, checkpoint=tmp_path / "new")
     old, new = (fit(PARAMS, freeze="body", epochs=3, checkpoint=folder) for folder in (stored, tmp_path / "new"))
-    assert [state.opt_state[0].mu["body"].shape for state in (old, new)] == [(2, 3), ()]
+    assert [state.opt_state[0].mu["body"].shape for state in (old, new)] == [(), ()]
     agree(old.params, new.params)
 
 
@@ -92,3 +92,52 @@ def test_a_state_loads_whether_or_not_its_template_has_those_moments(tmp_path):
         for read in (jn.load, jn.restore):
             found = read(tmp_path / "state", {"run": like})["run"].opt_state[0].nu["body"]
             np.testing.assert_array_equal(found, expected, strict=True)
+
+
+OTHERS = {
+    **{name: getattr(optax, name)(0.1) for name in ("adabelief", "adadelta", "adagrad", "adan", "amsgrad", "novograd")},
+    "rmsprop": optax.chain(optax.rmsprop(0.1, initial_scale=2.0), optax.rmsprop(0.1, centered=True), optax.ema(0.5)),
+    "rprop": optax.rprop(0.1),
+    "sm3": optax.sm3(0.1),
+    **{name: getattr(optax.contrib, name)(0.1) for name in ("ademamix", "dadapt_adamw", "muon", "prodigy")},
+    "schedule_free": optax.contrib.schedule_free_adamw(0.1),
+    "ema": jn.with_ema(ADAM, 0.5),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_optimisers_keep_nothing_for_a_frozen_leaf_and_train_the_rest_as_before(name):
+    optimizer, params = OTHERS[name], PARAMS
+    step = jn.make_step(loss, optimizer, freeze="body")
+    state = step.init(PARAMS)
+    assert not [leaf for leaf in jax.tree.leaves(state.opt_state) if leaf.shape == (2, 3)]
+
+    @jax.jit
+    def by_hand(params, opt_state, x):
+        grads = jax.grad(loss)(params, x) | {"body": np.zeros((2, 3), "f")}
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return params | {"head": params["head"] + updates["head"]}, opt_state
+
+    opt_state = jax.jit(optimizer.init)(params)
+    for x in BATCHES * 2:
+        (params, opt_state), (state, _) = by_hand(params, opt_state, x), step(state, x)
+    agree(state.params, params)
+    agree(state.weights.params["body"], PARAMS["body"])
+
+
+@pytest.mark.slow
+def test_a_frozen_run_is_the_same_from_params_and_from_a_fresh_state(tmp_path):
+    optimizer = jn.with_ema(optax.adagrad(0.1, initial_accumulator_value=0.5))
+    fresh = jn.TrainState.create(PARAMS, optimizer)
+    fit(PARAMS, optimizer, freeze="body", checkpoint=tmp_path)
+    state = fit(fresh, optimizer, freeze="body", epochs=2, checkpoint=tmp_path)
+    assert state.step == 4 and not [leaf for leaf in jax.tree.leaves(state.opt_state) if leaf.shape == (2, 3)]
+    agree(jn.ema_params(state)["body"], PARAMS["body"])
+    whole = jn.load(jn.Checkpoints(tmp_path).latest(), fresh).opt_state
+    agree([whole.average["body"], whole.inner[0].sum_of_squares["body"]], [PARAMS["body"], np.full((2, 3), 0.5)])
+
+
+def test_moments_that_remember_training_outlast_a_freeze():
+    before = fit(PARAMS)
+    agree(fit(before, freeze="body").opt_state[0].mu["body"], 0.9**2 * before.opt_state[0].mu["body"])
