@@ -6,7 +6,7 @@ import jax
 import jax.export
 
 from jaxnet.batches import as_batch
-from jaxnet.checkpoints.storage import FilePath, write_atomically
+from jaxnet.checkpoints.atomic import FilePath, write_atomically
 from jaxnet.engine.state import weights_of
 from jaxnet.errors import import_extra
 from jaxnet.tree import PyTree
@@ -42,5 +42,6 @@ def export(path: FilePath, model: Any, state_or_params: PyTree, example: PyTree,
 
     described = all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(example))
     inputs = jax.tree.map(any_batch, example if described else as_batch(example))
-    exported = jax.export.export(jax.jit(apply), platforms=("cpu", "cuda", "tpu"))(inputs)
+    with jax.set_mesh(None):  # A mesh that is set would tie the artefact to its number of devices.
+        exported = jax.export.export(jax.jit(apply), platforms=("cpu", "cuda", "tpu"))(inputs)
     write_atomically(path, bytes(exported.serialize()))

@@ -191,6 +191,7 @@ def _hashable(key: Any) -> Any:
 def encode(name: str, leaf: Any) -> tuple[Any, dict[str, Any]]:
     """Return a leaf as a plain array, where it lies, and a note of what it was."""
     note: dict[str, Any] = {"kind": "python" if type(leaf) in _SCALARS else "numpy"}
+    array: Any
     if is_key(leaf):
         array, note = jax.random.key_data(leaf), {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
     elif isinstance(leaf, jax.Array):

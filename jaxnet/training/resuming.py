@@ -77,7 +77,7 @@ def _results(step: Step, state: PyTree, batches: Mapping[str, PyTree]) -> tuple[
     if not isinstance(step, TrainStep):
         state, metrics = step(state, batches["data"])
         return state, by_name(metrics)
-    scores = {}
+    scores: dict[str, Any] = {}
     for data in batches.keys() - {"data"}:
         _, (_, found) = step.objective.at(state.step)(*weights_of(state), batches[data], state.key, False)
         scores |= validation_columns(data.removeprefix("validation data").strip(), by_name(found))
