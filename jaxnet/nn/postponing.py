@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxnet.nn.core.checks import within
 from jaxnet.nn.core.container import Wrapper, run_layer, unwrap
 from jaxnet.nn.core.layer import Key, declares
 from jaxnet.nn.core.masks import bare, map_padded, with_zeros, without_context
@@ -23,7 +24,7 @@ class _Postponing(Wrapper):
 
     def _forward(self, params: PyTree, buffers: PyTree, x: Any, key: Key, train: bool) -> tuple[Any, PyTree]:
         def finish(x: PyTree) -> PyTree:
-            with jax.named_scope(self.name):
+            with within(self.name), jax.named_scope(self.name):
                 return map_padded(with_zeros, run_layer(self.layer, params, buffers, x, key, train)[0])
 
         if isinstance(x, Postponed):

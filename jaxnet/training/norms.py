@@ -56,7 +56,7 @@ def with_norms(
 
 def norms_in(opt_state: optax.OptState, frozen: Container[str]) -> dict[str, jax.Array]:
     """Return the norms of the update that gave `opt_state`, over the leaves that train."""
-    norms = {}
+    norms: dict[str, jax.Array] = {}
     for number, (_, state) in enumerate(nodes_of(opt_state, NormsState)):
         for group in ("", *state.groups):
             chosen = np.array([leaf not in frozen and (not group or is_under(leaf, group)) for leaf in state.leaves])

@@ -13,7 +13,7 @@ from jaxnet.programs.axes import treats_places_alone
 from jaxnet.training.weighing import Scorer, against, depends_on
 from jaxnet.tree import PyTree
 
-_OWN = ("jaxnet.losses", "jaxnet.metrics")
+_OWN = ("jaxnet.losses", "jaxnet.metrics", "jaxnet.tallies")
 (_TIME,) = jax.export.symbolic_shape("time")
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet.programs.summing import summed
-from jaxnet.reports.averages import Mean
+from jaxnet.reports.averages import Mean, is_metric
 from jaxnet.targets import Postponed
 from jaxnet.training.padding import scores_each_step, split_masks
 from jaxnet.training.weighing import Scorer
@@ -19,9 +19,12 @@ _LOGITS_IN_A_PIECE = 2**24
 
 
 def scored_in_pieces(
-    logits: Postponed, y: PyTree, given: Any, scorers: Iterable[Scorer], means: Callable[..., list[Mean]]
-) -> list[Mean] | None:
-    """Return `means(logits, y, given)`, or None if the scorers are not shown to treat each step alone."""
+    logits: Postponed, y: PyTree, given: Any, scorers: Iterable[Scorer], means: Callable[..., PyTree]
+) -> PyTree | None:
+    """Return `means(logits, y, given)`, or None if the scorers are not shown to treat each step alone.
+
+    That is a tree of `Mean`, of which the first is the loss.
+    """
     batch, steps, width = split_masks(logits.features)[0].shape
     if any(jnp.shape(leaf)[:2] != (batch, steps) for leaf in jax.tree.leaves(y)):
         return None
@@ -32,20 +35,22 @@ def scored_in_pieces(
     jax.eval_shape(lambda: means(logits.finish(logits.features), y, given))
     by_rows: list[bool] = []  # A mean without weights weighs as much as the batch has rows.
 
-    def piece(start: Any, size: int) -> list[Mean]:
+    def piece(start: Any, size: int) -> PyTree:
         def cut(x: Any) -> Any:
             return jax.lax.dynamic_slice_in_dim(x, start, size, 1) if jnp.shape(x)[:2] == (batch, steps) else x
 
         features, *rest = jax.tree.map(cut, (logits.features, y, given))
-        found = means(logits.finish(features), *rest)
+        found, structure = jax.tree.flatten(means(logits.finish(features), *rest), is_metric)
         by_rows[:] = [isinstance(mean.weight, int) for mean in found]
-        return [_as_sum(mean, size if plain else mean.weight) for mean, plain in zip(found, by_rows, strict=True)]
+        sums = [_as_sum(x, size if plain else x.weight) for x, plain in zip(found, by_rows, strict=True)]
+        return jax.tree.unflatten(structure, sums)
 
     size = _steps_in_a_piece(batch, steps, width, logits.vocabulary)
     totals = summed(lambda index: piece(index * size, size), steps // size)
     if tail := steps % size:
         totals = jax.tree.map(jnp.add, totals, summed(lambda _: piece(steps - tail, tail), 1))
-    return [_as_mean(total, batch if plain else total.weight) for total, plain in zip(totals, by_rows, strict=True)]
+    plain = iter(by_rows)
+    return jax.tree.map(lambda x: _as_mean(x, batch if next(plain) else x.weight), totals, is_leaf=is_metric)
 
 
 def _steps_in_a_piece(batch: int, steps: int, width: int, vocabulary: int) -> int:

@@ -1,5 +1,6 @@
 """The objective that scores a model's outputs against targets."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -42,71 +43,64 @@ def supervised(model: Model, loss: Loss, metrics: Mapping[str, Measure | Whole] 
         raise TypeError("metrics must be a dict of names and functions, such as {'accuracy': jn.metrics.accuracy}.")
     measures = dict(metrics or {})
     check_names(measures, "loss", "step", "epoch")
-    wholes = {name: measure for name, measure in measures.items() if isinstance(measure, Whole)}
-    each_step = {name: _tallying(measure) for name, measure in measures.items() if name not in wholes}
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
         x, y, given = _parts(batch)
         returned = getattr(model, "forward_with_masks", model.forward)(params, buffers, x, key=key, train=train)
         if not isinstance(returned, tuple):
             raise TypeError(f"{type(model).__name__}.forward must end with `return output, buffers`.")
-        (outputs, buffers), weightless = returned, list[jax.Array]()
-        names: list[str | None] = []
-
-        def means(outputs: PyTree, y: PyTree, given: Any) -> list[Mean]:
-            """Those of the losses, whose names go to `names`, and then those of the metrics."""
-            outputs, masks = split_masks(outputs)
-            unweighed = masks if given is None or given.ndim == 1 else []  # A weight per step may see to the padding.
-            weightless.clear()
-
-            def minimised(name: str | None, result: Any) -> Mean:
-                what, score = ("The loss", loss) if name is None else (f"The loss {name!r}", _term(loss, name))
-                values, weights = read_result(what, result, score, outputs, y)
-                if weights is not None:
-                    weightless.append(weights == 0)
-                weights = with_batch_weights(what, values, weights, given)
-                weights = without_padding(what, score, outputs, masks, y, values, weights)
-                values = sparing_gradient(score, outputs, y, values, weights) if train else values
-                return mean_of(unless_padding_counts(what, score, outputs, unweighed, y, values), weights)
-
-            def measured(what: str, measure: Any) -> Mean:
-                if isinstance(result := measure(outputs, y), Tally):
-                    values, weights = result.terms[..., 0], result.weights
-                else:
-                    values, weights = read_result(what, result, measure, outputs, y)
-                weights = with_batch_weights(what, values, weights, given)
-                weights = without_padding(what, measure, outputs, masks, y, values, weights)
-                weights = without_missing(weights, values, weightless)
-                if isinstance(result, Tally):
-                    mean = jax.vmap(mean_of, (-1, None), Mean(0, None))(result.terms, weights)
-                    return Pooled(mean.value, mean.weight, result.formula)
-                return mean_of(unless_padding_counts(what, measure, outputs, unweighed, y, values), weights)
-
-            losses = loss(outputs, y)
-            losses = losses if isinstance(losses, Mapping) and losses else {None: losses}
-            check_names(losses, "loss", *measures)
-            names[:] = losses
-            found = [minimised(name, result) for name, result in losses.items()]
-            return found + [measured(f"The metric {name!r}", measure) for name, measure in each_step.items()]
-
-        found = None
+        (outputs, buffers), found = returned, None
+        used = {name: _tallying(each) for name, each in measures.items() if not (train and isinstance(each, Whole))}
+        scores = partial(_scores, loss, used, train)
         if isinstance(outputs, Postponed):
-            if train or not wholes:
-                found = scored_in_pieces(outputs, y, given, [loss, *each_step.values()], means)
-                weightless.clear()
+            if not any(isinstance(each, Whole) for each in used.values()):
+                found = scored_in_pieces(outputs, y, given, [loss, *used.values()], scores)
             outputs = None if found else outputs.finish(outputs.features)
-        found = found or means(outputs, y, given)
-        results: Metrics = dict(zip([*(name or "loss" for name in names), *each_step], found, strict=True))
-        if names != [None]:
-            results["loss"] = Sum.of(found[: len(names)])
-        for name, measure in () if train else wholes.items():
-            values, masks = split_masks(outputs)
-            weights = at_real_steps(masks, y, without_missing(given, y, weightless))
-            results[name] = Collected((values, y, weights), measure)
+        losses, measured = found or scores(outputs, y, given)
+        results = {**losses, "loss": losses.get("loss") or Sum.of(list(losses.values())), **measured}
         return plain_values(results["loss"]), (buffers, {name: _bare(each, batch) for name, each in results.items()})
 
     made_of(fn, model, loss, *measures.items())
     return Objective(fn, lambda batch: model.init_buffers(_parts(batch)[0]), supervised=True, model=model)
+
+
+def _scores(
+    loss: Loss, measures: Mapping[str, Any], train: bool, outputs: PyTree, y: PyTree, given: Any
+) -> tuple[dict[str, Mean], Metrics]:
+    """Return the means of the losses, in their order, and the metrics."""
+    (outputs, masks), weightless = split_masks(outputs), list[jax.Array]()
+    unweighed = masks if given is None or given.ndim == 1 else []  # A weight per step may see to the padding.
+
+    def minimised(what: str, score: Scorer, result: Any) -> Mean:
+        values, weights = read_result(what, result, score, outputs, y)
+        if weights is not None:
+            weightless.append(weights == 0)
+        weights = with_batch_weights(what, values, weights, given)
+        weights = without_padding(what, score, outputs, masks, y, values, weights)
+        values = sparing_gradient(score, outputs, y, values, weights) if train else values
+        return mean_of(unless_padding_counts(what, score, outputs, unweighed, y, values), weights)
+
+    def measured(what: str, measure: Any) -> Mean | Collected:
+        if isinstance(measure, Whole):
+            return Collected((outputs, y, at_real_steps(masks, y, without_missing(given, y, weightless))), measure)
+        if isinstance(result := measure(outputs, y), Tally):
+            values, weights = result.terms[..., 0], result.weights
+        else:
+            values, weights = read_result(what, result, measure, outputs, y)
+        weights = with_batch_weights(what, values, weights, given)
+        weights = without_padding(what, measure, outputs, masks, y, values, weights)
+        weights = without_missing(weights, values, weightless)
+        if isinstance(result, Tally):
+            mean = jax.vmap(mean_of, (-1, None), Mean(0, None))(result.terms, weights)
+            return Pooled(mean.value, mean.weight, result.formula)
+        return mean_of(unless_padding_counts(what, measure, outputs, unweighed, y, values), weights)
+
+    if isinstance(terms := loss(outputs, y), Mapping) and terms:
+        check_names(terms, "loss", *measures)
+        losses = {name: minimised(f"The loss {name!r}", _term(loss, name), each) for name, each in terms.items()}
+    else:
+        losses = {"loss": minimised("The loss", loss, terms)}
+    return OrderedDict(losses), {name: measured(f"The metric {name!r}", each) for name, each in measures.items()}
 
 
 def _tallying(measure: Any) -> Scorer:
