@@ -127,7 +127,8 @@ def _equal_batches(x: PyTree, size: int | None, any_rows: bool) -> tuple[list[Py
     if size is None:
         fitting = _VALUES_PER_BATCH // max(1, sum(leaf[0].size for leaf in leaves))
         size = 1 << (min(max(fitting, _SMALL_BATCH), 256).bit_length() - 1)
-        size = size if rows >= size else _SMALL_BATCH if any_rows and rows > 1 else rows
+        if rows < size:  # A lone vector may be one example without its batch, which must reach the model as it is.
+            size = _SMALL_BATCH if any_rows and rows > 1 and any(leaf.ndim > 1 for leaf in leaves) else rows
     else:
         size = min(positive_int("batch_size", size), rows)
     parts: list[Any] = [slice(start, start + size) for start in range(0, rows, size)]
