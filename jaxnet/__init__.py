@@ -9,7 +9,7 @@ __lazy_modules__ = [
     "jaxnet.engine.weights", "jaxnet.targets", "jaxnet.training.calibrating", "jaxnet.training.predicting",
     "jaxnet.training.supervision", "jaxnet.training.augmenting", "jaxnet.nn.activations",
     "jaxnet.training.sweeps.results", "jaxnet.training.sweeps.sweeping", "jaxnet.training.norms", "jaxnet.training.profiling",
-    "jaxnet.devices.sharding", "jaxnet.models.splitting",
+    "jaxnet.devices.sharding", "jaxnet.models.splitting", "jaxnet.engine.memory",
 ]  # fmt: skip
 
 from jaxnet import datasets, errors, landscapes, losses, metrics, models, nn, ops, plot, tree
@@ -20,6 +20,7 @@ from jaxnet.datasets.readers.idx import load_idx
 from jaxnet.devices.hosts import join_hosts
 from jaxnet.devices.sharding import shard
 from jaxnet.dtypes import as_features, as_labels, preprocess
+from jaxnet.engine.memory import OutOfMemory
 from jaxnet.engine.state import TrainState
 from jaxnet.engine.stops import Diverged, Interrupted
 from jaxnet.engine.weights import Weights
@@ -48,8 +49,8 @@ from jaxnet.training.sweeps.results import Runs, SweepRun
 from jaxnet.training.sweeps.sweeping import sweep
 
 __all__ = [
-    "Checkpoints", "Dataset", "Diverged", "EarlyStopping", "History", "Interrupted", "Mean", "Objective", "Runs",
-    "SweepRun", "TrainState",
+    "Checkpoints", "Dataset", "Diverged", "EarlyStopping", "History", "Interrupted", "Mean", "Objective",
+    "OutOfMemory", "Runs", "SweepRun", "TrainState",
     "Weighted", "Weights", "activations", "as_features", "as_labels", "ascii_image", "augmented", "averaged_weights",
     "check_gradients", "consolidate", "datasets", "ema_params", "errors", "evaluate", "export", "fit", "init_sharded",
     "iterate_batches", "join_hosts",

@@ -1,6 +1,8 @@
 """A step that overwrites its state only with a finite one, so that it needs no copy to fall back on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -11,7 +13,7 @@ from jaxnet.engine.diagnosis import losses_in, must_stay_finite
 from jaxnet.programs.repeating import with_repeat
 from jaxnet.programs.tracing import Trace, trace
 from jaxnet.reports.averages import by_name, counted_steps
-from jaxnet.tree import named_leaves
+from jaxnet.tree import PyTree, named_leaves
 
 
 def guarded(step: Trace, changes: Sequence[bool]) -> Trace:
@@ -20,15 +22,18 @@ def guarded(step: Trace, changes: Sequence[bool]) -> Trace:
     If any is set, the state comes back as it was. The update is worked out twice, first only to be looked at. To
     choose between the old state and a finished new one would keep both in memory.
     """
-    leaves, count = named_leaves(step.outputs[0]), len(changes)
-    watched = [changing and must_stay_finite(path) for changing, (path, _) in zip(changes, leaves, strict=True)]
+    groups, count = _watched(step.outputs[0], changes), len(changes)
 
     def careful(*arguments: jax.Array) -> list[Any]:
         (results, again), old = with_repeat(step.jaxpr, arguments), arguments[:count]
         metrics = by_name(jax.tree.unflatten(jax.tree.structure(step.outputs), results)[1])
         bad_loss = jnp.array([~jnp.isfinite(loss).all() for loss in losses_in(metrics).values()]).any()
-        flags = [_breaks(before, after) if asked else False for asked, before, after in zip(watched, old, results)]  # noqa: B905
-        broken = jnp.array([*flags, bad_loss & counted_steps(metrics)])
+        flags: dict[int, jax.Array] = {}
+        for group in groups:
+            finite = _finite([side[at] for side in (old, results) for at in group])
+            # Some leaves hold infinities on purpose, such as a best value so far.
+            flags |= zip(group, finite[: len(group)] & ~finite[len(group) :], strict=True)
+        broken = jnp.array([*(flags.get(at, False) for at in range(count)), bad_loss & counted_steps(metrics)])
         kept = jax.lax.cond(broken.any(), lambda: [*compress(old, changes)], lambda: [*compress(again(), changes)])
         new = iter(kept)
         state = [next(new) if changing else leaf for changing, leaf in zip(changes, old, strict=True)]
@@ -37,12 +42,20 @@ def guarded(step: Trace, changes: Sequence[bool]) -> Trace:
     return trace(careful, *step.jaxpr.in_avals)
 
 
-def _breaks(before: jax.Array, after: jax.Array) -> jax.Array | bool:
-    """Tell whether a leaf stops being finite. Some hold infinities on purpose, such as a best value so far."""
-    if not jax.dtypes.issubdtype(after.dtype, jnp.inexact):
-        return False
-    # XLA fuses a reduction of two arrays with the arithmetic before it. For one alone, it stores that array first.
-    axes = tuple(range(1, after.ndim)) or tuple(range(after.ndim))  # Rows can go to different cores.
-    pair = jnp.isfinite(before), jnp.isfinite(after)
-    was, stays = jax.lax.reduce(pair, (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), axes)
-    return was.all() & ~stays.all()
+def _watched(state: PyTree, changes: Sequence[bool]) -> list[list[int]]:
+    """Number the leaves that must stay finite. A param and its moments form a group, which is read in one pass."""
+    params, groups = dict(named_leaves(state.params)), defaultdict[Any, list[int]](list)
+    for at, (path, leaf) in compress(enumerate(named_leaves(state)), changes):
+        if must_stay_finite(path) and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact):
+            endings = (path.split("/", depth)[-1] for depth in range(1, path.count("/") + 1))
+            groups[leaf.shape, next((ending for ending in endings if ending in params), None)].append(at)
+    return list(groups.values())
+
+
+def _finite(arrays: list[jax.Array]) -> jax.Array:
+    # XLA fuses a reduction of several arrays with the arithmetic before it. For one alone, it stores that array first.
+    axes = tuple(range(1, arrays[0].ndim)) or tuple(range(arrays[0].ndim))  # Rows can go to different cores.
+    both = partial(jax.tree.map, jnp.logical_and)
+    return jnp.array(
+        [rows.all() for rows in jax.lax.reduce([*map(jnp.isfinite, arrays)], [True] * len(arrays), both, axes)]
+    )

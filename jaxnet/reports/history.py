@@ -8,6 +8,8 @@ from jaxnet.errors import positive_int
 
 type Report = dict[str, Any]
 
+_LOWER, _HIGHER = ("loss", "_perplexity"), ("accuracy", "_auc", "_f1", "_iou", "_precision", "_r2", "_recall")
+
 
 class History(dict[str, list[Any]]):
     """One list per column, with one value per report: `epoch`, `step`, `loss`, each metric, and `val_loss` and so on.
@@ -41,7 +43,7 @@ def one_line(report: Mapping[str, Any]) -> str:
 class EarlyStopping:
     """Stop when `patience` reports in a row bring no better `monitor`, and return the best state.
 
-    `mode` says which way is better. It may be left out for a name that ends in `loss` or `accuracy`.
+    `mode` says which way is better. It may be left out for a loss, and for the ready-made metrics under their own names.
     """
 
     patience: int = 3
@@ -50,12 +52,12 @@ class EarlyStopping:
 
     def __post_init__(self) -> None:
         positive_int("patience", self.patience)
-        if self.mode not in ("min", "max") and (self.mode or not self.monitor.endswith(("loss", "accuracy"))):
+        if self.mode not in ("min", "max") and (self.mode or not f"_{self.monitor}".endswith(_LOWER + _HIGHER)):
             raise ValueError(f"Say whether a lower or a higher {self.monitor} is better, with mode='min' or 'max'.")
 
     def badness(self, report: Report) -> float:
         """Return the monitored value, signed so that lower is better."""
         if self.monitor not in report:
             raise ValueError(f"The run monitors {self.monitor!r}, but reports hold only {', '.join(report)}.")
-        higher_is_better = self.mode == "max" or (self.mode is None and self.monitor.endswith("accuracy"))
+        higher_is_better = self.mode == "max" or (self.mode is None and f"_{self.monitor}".endswith(_HIGHER))
         return -report[self.monitor] if higher_is_better else report[self.monitor]

@@ -21,7 +21,7 @@ from jaxnet.training.step import TrainStep
 from jaxnet.training.trainer import Trainer
 from jaxnet.tree import PyTree
 
-LARGE_BYTES = 128 << 20
+LARGE_BYTES = 256 << 20
 """Below this size, a copy of the state for each stretch is faster than a look at each update."""
 
 
@@ -59,7 +59,7 @@ class InPlaceTrainer(Trainer):
             try:
                 for at in compress(range(len(leaves)), self._ours):
                     leaves[at] = jax.block_until_ready(leaves[at].copy())
-                    release_freed_memory()
+                    release_freed_memory()  # or glibc would hoard the whole old state
             finally:
                 state = jax.tree.unflatten(structure, leaves)
                 self.run = replace(self.run, state=state, best_state=place and state.replace(**place))
