@@ -41,7 +41,9 @@ def _in_auto(fn: Callable[..., Any], mesh: AbstractMesh, args: tuple[Any, ...], 
     auto, twins = _as_auto(mesh), dict[int, Any]()  # Masks are told apart by identity, so each has one twin.
 
     def crossed(leaf: Any, to: AbstractMesh, spec: PartitionSpec = _WHOLE) -> Any:
-        if isinstance(leaf, jax.Array) and id(leaf) not in twins and not jax.typeof(leaf).sharding.mesh.empty:
+        # A traced array on no mesh crosses too, or its gradient would come back under Auto axes.
+        crosses = isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not _mesh_of(leaf).empty)
+        if crosses and id(leaf) not in twins:
             twins[id(leaf)] = _resharded(leaf, to, spec)
             twins[id(twins[id(leaf)])] = leaf
         return twins.get(id(leaf), leaf)
@@ -110,11 +112,15 @@ def specs_of(tree: PyTree) -> dict[str, PartitionSpec]:
 def _callers_mesh(tree: PyTree) -> AbstractMesh | None:
     """Return the mesh to answer on if any axes are Explicit. An array's own may be so, whatever mesh is set."""
     ambient = get_abstract_mesh()
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    meshes = [_mesh_of(leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     explicit = next((mesh for mesh in (ambient, *meshes) if mesh.explicit_axes), None)
     if explicit is None or ambient.manual_axes:
         return None
     return explicit if ambient.empty else ambient
+
+
+def _mesh_of(leaf: jax.Array) -> AbstractMesh:
+    return jax.typeof(leaf).sharding.mesh
 
 
 def _as_auto(mesh: AbstractMesh) -> AbstractMesh:

@@ -25,15 +25,13 @@ def init_sharded(
     """
     with placed(devices, {}) as placement:
 
+        @jax.jit
         def init(key: Key) -> PyTree:
             with jax.sharding.use_abstract_mesh(placement.abstract_mesh):
                 return model.init(key, x)
 
-        init = jax.jit(init)
-        layout = shardings(
-            init.eval_shape(key := placement.put(key)), placement, rules_for(model, placement, rules), fsdp
-        )
-        return jax.jit(init, out_shardings=layout)(key)
+        key, rules = placement.put(key), rules_for(model, placement, rules)
+        return jax.jit(init, out_shardings=shardings(init.eval_shape(key), placement, rules, fsdp))(key)
 
 
 def rules_for(model: nn.Layer, placement: Placement, rules: Rules | None) -> Rules:

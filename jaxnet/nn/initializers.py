@@ -26,6 +26,14 @@ def _block(key: Key, index: Any, std: float, dtype: Any) -> jax.Array:
     return std * jax.random.normal(jax.random.fold_in(key, index), (BLOCK,), dtype)
 
 
+def _shared_out(x: Any) -> jax.Array:
+    """Split the first axis over all devices of a mesh. Otherwise each would draw every block, to keep a few."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or not mesh.are_all_axes_auto or not x.ndim or len(x) < mesh.size:
+        return x
+    return jax.lax.with_sharding_constraint(x, jax.P(mesh.axis_names))
+
+
 @dataclass(frozen=True)
 class Normal:
     """Normal values with standard deviation `std`, as `jax.nn.initializers.normal(std)`."""
@@ -38,8 +46,8 @@ class Normal:
         draw = partial(_block, key, std=self.std, dtype=np.dtype(dtype))
         first = draw(indices[0])
         if isinstance(first, jax.core.Tracer):
-            values = jax.vmap(draw)(indices).ravel() if len(indices) > 1 else first
-            return jax.lax.slice(values, (0,), (size,)).reshape(shape)
+            values = _shared_out(jax.vmap(draw)(_shared_out(indices))).ravel() if len(indices) > 1 else first
+            return _shared_out(jax.lax.slice(values, (0,), (size,)).reshape(shape))
         return jax.device_put(np.concatenate([first, *map(draw, indices[1:])])[:size].reshape(shape))
 
 

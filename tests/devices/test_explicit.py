@@ -175,14 +175,19 @@ def test_a_layer_of_the_users_may_name_the_axes_among_jaxnets(toy, same, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("microbatches", [1, 2])
-def test_a_hand_written_loop_runs_on_the_mesh(toy, same, mesh, microbatches):
-    optimizer, batch = optax.sgd(0.05, momentum=0.9), (toy.x[:16], toy.y[:16])
-    step = jn.make_step(toy.objective, optimizer, microbatches=microbatches)
-    expected = step(jn.TrainState.create(toy.params, optimizer), batch)
-    with jax.set_mesh(mesh):
-        found = step(jn.TrainState.create(jn.shard(toy.params, fsdp=True), optimizer), split_batch(mesh, batch))
-    same(found, expected, 1e-5)
+@pytest.mark.parametrize(("split", "inside"), [(True, True), (False, True), (False, False)])
+def test_a_hand_written_loop_runs_on_the_mesh(toy, same, mesh, split, inside):
+    model, optimizer = nn.Sequential(nn.Embed(3, 4), nn.Dense(3)), optax.sgd(0.05, momentum=0.9)
+    step = jn.make_step(jn.supervised(model, jn.losses.cross_entropy), optimizer, microbatches=1 + split)
+    params, batch = model.init(KEY, toy.y), (toy.y[:16], toy.y[16:32])
+    expected = jn.TrainState.create(params, optimizer)
+    state = jn.TrainState.create(jn.shard(params, mesh, fsdp=True), optimizer) if split else expected
+    for _ in range(2):
+        expected, _ = step(expected, batch)
+        with jax.set_mesh(mesh) if inside else nullcontext():
+            state, _ = step(state, split_batch(mesh, batch))
+    same(state, expected, 1e-5)
+    assert meshes(state.params) == {mesh}
 
 
 @pytest.mark.slow
