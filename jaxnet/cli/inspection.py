@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxnet as jn
+from jaxnet.cli.scoring import class_counts
 from jaxnet.datasets import Data
 from jaxnet.datasets.examples import listed
 from jaxnet.datasets.files import suffix
@@ -45,7 +46,7 @@ def _targets(data: Data) -> Iterator[str]:
         y = _in_own_units(data, np.concatenate(targets))
         yield f"Target: from {y.min():.6g} to {y.max():.6g}, mean {y.mean():.6g}, standard deviation {y.std():.6g}"
         return
-    counts = np.stack([np.bincount(y.astype(int), minlength=len(data.classes)) for y in targets], axis=1)
+    counts = np.stack([class_counts(y, data) for y in targets], axis=1)
     shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:_MOST_LINES])
     names = [repr(data.classes[at]) if is_text else data.classes[at] for at in shown]
     width = max(map(len, [*names, "class"]))

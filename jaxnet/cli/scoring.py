@@ -59,26 +59,31 @@ def context(data: Data, outputs: np.ndarray | None) -> dict[str, Any]:
     """Return what a score must be read beside: that of a constant guess, and R², or recall per class and AUC."""
     targets = {name: part if outputs is None else part[1] for name, part in data.arrays.items()}
     y = targets.pop("test")
-    seen = np.concatenate(list(targets.values())) if len(data.train) else y
+    seen = list(targets.values()) if len(data.train) else [y]
     if data.task == "regression" and outputs is not None:
-        true, known, predicted = (data.encoding.decode_targets(v.reshape(len(v), -1)) for v in (y, seen, outputs))
+        true, known, predicted = (
+            data.encoding.decode_targets(v.reshape(len(v), -1)) for v in (y, np.concatenate(seen), outputs)
+        )
         baseline = {"baseline_rmse": math.sqrt(np.mean((true - known.mean(axis=0)) ** 2))}
         if not np.ptp(true, axis=0).all():
             return baseline
         return baseline | {"test_r2": float(1 - np.mean(np.mean((true - predicted) ** 2, axis=0) / true.var(axis=0)))}
-    y, counts = y.astype(int), np.bincount(seen.astype(int), minlength=len(data.classes))
-    shares = np.maximum(counts, 0.5) / counts.sum()  # so that a class which training lacks has a finite loss
-    scores: dict[str, Any] = {"baseline_loss": float(-np.log(shares[y]).mean())}
-    scores["baseline_accuracy"] = float(np.mean(y == counts.argmax()))
+    counts, present = sum(class_counts(part, data) for part in seen), class_counts(y, data)
+    shares = np.maximum(counts, 0.5) / np.sum(counts)  # so that a class which training lacks has a finite loss
+    scores: dict[str, Any] = {"baseline_loss": float(-np.log(shares) @ present / len(y))}
+    scores["baseline_accuracy"] = float(present[np.argmax(counts)] / len(y))
     if outputs is not None:
-        chances = probabilities(outputs)
-        hits, present = np.bincount(y, chances.argmax(axis=1) == y), np.bincount(y)
+        hits = class_counts(y[probabilities(outputs).argmax(axis=1) == y], data)
         scores["test_recall"] = {data.classes[at]: float(hits[at] / present[at]) for at in np.flatnonzero(present)}
         if len(data.classes) == 2 == np.count_nonzero(present):
-            from sklearn.metrics import roc_auc_score  # slow to import
-
-            scores["test_auc"] = float(roc_auc_score(y, outputs[:, -1] - outputs[:, :-1].sum(axis=1)))
+            scores["test_auc"] = float(jn.metrics.auc(outputs, y))
     return scores
+
+
+def class_counts(y: np.ndarray, data: Data) -> np.ndarray:
+    """Count each class, in pieces, since a long text's tokens would take eight times the memory as indices."""
+    pieces = np.array_split(y, len(y) // 2**20 + 1)
+    return np.sum([np.bincount(piece.astype(int), minlength=len(data.classes)) for piece in pieces], axis=0)
 
 
 def report(scores: dict[str, float], beside: dict[str, Any]) -> Iterator[str]:
@@ -91,7 +96,7 @@ def report(scores: dict[str, float], beside: dict[str, Any]) -> Iterator[str]:
     if recall := beside.get("test_recall"):
         lowest = sorted(recall, key=recall.get)[:_MOST_CLASSES]
         title = "test_recall" + f" of the worst {_MOST_CLASSES} classes" * (len(recall) > _MOST_CLASSES)
-        yield f"{title}: " + line({name: value for name, value in recall.items() if name in lowest})
+        yield "  ".join([title, *(f"{name}: {value:.4f}" for name, value in recall.items() if name in lowest)])
     yield line({name: beside[name] for name in ("test_auc", "test_r2") if name in beside} | scores)
 
 

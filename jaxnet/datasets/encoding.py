@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from jaxnet.datasets.examples import VERSION, listed
 from jaxnet.datasets.tables.cells import Cells, category_ids
 from jaxnet.datasets.tables.features import Column, encode_columns
-from jaxnet.datasets.tasks import label_names
+from jaxnet.datasets.tasks import distinct_labels, label_names
 from jaxnet.dtypes import Task, as_features, as_labels
 
 
@@ -79,7 +79,7 @@ class Encoding:
                 raise ValueError(f"the model predicts {self.outputs} values, but the targets have shape {y.shape}.")
             scaled = (y - np.array(self.target_mean)) / self.target_scale
             return as_labels(scaled.astype(np.float32) if y.dtype == np.float32 else scaled, self.task)
-        distinct, positions = np.unique(y, return_inverse=True)
+        distinct, positions = distinct_labels(y)
         names = label_names(distinct)
         by_number = self.numbered and y.dtype != object
         ids = category_ids(names, label_names(np.arange(len(self.classes))) if by_number else self.classes)

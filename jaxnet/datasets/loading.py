@@ -187,7 +187,7 @@ def _split(
     fractions = {"test": TEST_FRACTION, "validation": validation}
     if not (fractions := {name: share for name, share in fractions.items() if share and name not in examples.parts}):
         return {"train": np.arange(len(y))}
-    labels = None if task == "regression" else np.unique(y, return_inverse=True)[1]
+    labels = None if task == "regression" else tasks.distinct_labels(y)[1]
     return splitting.split(groups or splitting.equal_rows(x, columns, notes), labels, fractions, seed)
 
 

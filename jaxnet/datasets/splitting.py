@@ -49,7 +49,7 @@ def equal_rows(x: Cells | np.ndarray, columns: list[Column], notes: list[str]) -
         values = np.column_stack([comparable(x, at, column) for at, column in placed(x, columns)])
         x = np.where(np.isnan(values), np.inf, values + 0.0)
     x, seen = x.reshape(len(x), -1), dict[int, int]()
-    keys = np.array([seen.setdefault(hash(row.tobytes()), at) for at, row in enumerate(x)])
+    keys = np.fromiter(map(seen.setdefault, map(hash, map(np.ndarray.tobytes, x)), range(len(x))), int)
     if len(seen) == len(x):
         return Groups(keys)
     few = len(x) / 5

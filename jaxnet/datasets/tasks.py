@@ -29,6 +29,14 @@ def tidy_targets(y: np.ndarray, task: str | None) -> np.ndarray:
     return y.astype(np.uint8) if y.dtype == bool else y
 
 
+def distinct_labels(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels in order, and each one's position among them, without sorting a string for every row."""
+    if y.dtype != object:
+        return np.unique(y, return_inverse=True)
+    positions = {label: at for at, label in enumerate(sorted(set(y)))}
+    return np.array(list(positions), object), np.fromiter(map(positions.__getitem__, y), np.intp, len(y))
+
+
 def infer_task(y: np.ndarray, is_table: bool) -> Task:
     """Take text and a few whole numbers for classes, unless they thin out as counts do. Arrays may number many."""
     distinct, counts = np.unique(y, return_counts=True)
@@ -53,7 +61,7 @@ def check_task(task: str | None) -> None:
 
 def find_classes(y: np.ndarray, numbered: bool) -> tuple[str, ...]:
     """Name the classes in the order of their ids. `numbered` labels are their own ids."""
-    distinct = np.unique(y)
+    distinct, _ = distinct_labels(y)
     if y.dtype != object and (fractions := distinct[distinct % 1 != 0]).size and (numbered or len(distinct) > _FEW):
         raise ValueError(f"class labels must be whole numbers, but one is {fractions[0]}. Use the task regression.")
     if numbered and distinct[0] < 0:

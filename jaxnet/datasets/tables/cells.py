@@ -58,13 +58,13 @@ class Cells:
         self.path, self.names, self.notes, self.version, self._database = path, names, notes, version, database
         self.usual_mark: str | None = None  # the decimal mark to assume where this table does not show its own
         doubles = list(self._fetch("try_cast(columns(*) as double)").values())
+        counts = np.array(database.execute("select count(columns(*)) from cells").fetchone())
         # A column is plain if all that it holds can be cast. DuckDB also casts a code such as 1_2, to 12.
-        codes = " + count(nullif(contains(c{at}, '_'), false))" if version > 1 else ""
-        filled = [
-            ("count(nullif(c{at}, 'NA'))" + codes if str(kind) == "VARCHAR" else "count(c{at})").format(at=at)
-            for at, kind in enumerate(database.table("cells").types)
-        ]
-        counts = database.execute(f"select {', '.join(filled)} from cells").fetchone()
+        if texts := [at for at, kind in enumerate(database.table("cells").types) if str(kind) == "VARCHAR"]:
+            each = f"columns({[f'c{at}' for at in texts]})"
+            query = f"select countif({each} = 'NA'), countif(contains({each}, '_')) from cells"
+            absent, codes = np.reshape([count or 0 for count in database.execute(query).fetchone()], (2, -1))
+            counts[texts] += codes * (version > 1) - absent
         self._plain = {
             at: np.ma.filled(values, np.nan) for at, values in enumerate(doubles) if np.ma.count(values) == counts[at]
         }

@@ -26,7 +26,7 @@ def kind_of(column: Column) -> str:
 
 def width_of(column: Column) -> int:
     """Count a column's features. The first of a number or a date is its standardised value."""
-    values = len(column.get("categories", column.get("terms", [0])))
+    values = next((len(column[key]) for key in ("categories", "terms") if key in column), 1)
     return values + sum(dates.WIDTHS[part] for part in column.get("calendar", ())) + column.get("empty", False)
 
 

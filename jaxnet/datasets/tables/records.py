@@ -22,12 +22,12 @@ def workbook_lines(path: Path, wanted: Sequence[str], notes: list[str]) -> list[
             return cell.value
         return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
-    sheets = {}
+    sheets: dict[str, list[str]] = {}
     try:
         with open_bytes(path) as file, calamine.CalamineWorkbook.from_filelike(file) as book:
             for sheet in book.sheets_metadata:
                 if sheet.visible == calamine.SheetVisibleEnum.Visible:
-                    rows = book.get_sheet_by_name(sheet.name).to_python(preserve_errors=True)
+                    rows = book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(preserve_errors=True)
                     sheets |= {sheet.name: _csv_lines(map(spelled, row) for row in rows)} if rows else {}
     except calamine.CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook, and may be truncated: {error}") from error
@@ -44,7 +44,7 @@ def json_lines(path: Path) -> list[str]:
     """Read an object per line, or one array of objects. A key that an object lacks is an empty cell."""
     with open_text(path) as file:
         content = file.read()
-    is_array, records = content.lstrip().startswith("["), []
+    is_array, records = content.lstrip().startswith("["), list[Any]()
     for number, line in enumerate([content] if is_array else content.split("\n")):
         try:
             records += (json.loads(line) if is_array else [json.loads(line)]) if line.strip() else []
