@@ -10,6 +10,7 @@ nav:
   - Fine-tuning: fine-tuning.md
   - Training: training.md
   - A look inside: inspecting.md
+  - Sweeps: sweeps.md
   - Checkpoints: checkpoints.md
   - Devices: devices.md
   - The command: command.md

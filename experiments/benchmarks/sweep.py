@@ -53,13 +53,15 @@ def mlp(width: int) -> nn.Layer:
     return nn.Sequential(nn.Dense(width), jax.nn.relu, nn.Dense(10))
 
 
-POOLED = [layer for channels in (8, 16) for layer in (nn.Conv(channels, 3), jax.nn.relu, nn.MaxPool(2))]
+def cnn(*channels: int) -> nn.Layer:
+    pooled = [layer for count in channels for layer in (nn.Conv(count, 3), jax.nn.relu, nn.MaxPool(2))]
+    return nn.Sequential(*pooled, nn.flatten, nn.Dense(10))
+
+
 WORKLOADS = {
-    "tiny": Workload("64-64-10", mlp(64), dense, (64,), 200, 25, (10, 4)),
-    "mlp": Workload("784-128-10", mlp(128), dense, (784,), 100, 8, (2, 2)),
-    "cnn": Workload(
-        "conv 8, 16", nn.Sequential(*POOLED, nn.flatten, nn.Dense(10)), convolved, (28, 28, 1), 12, 6, (2, 2)
-    ),
+    "tiny": Workload("64-64-10", mlp(64), dense, (64,), 100, 60, (10, 4)),
+    "mlp": Workload("784-128-10", mlp(128), dense, (784,), 60, 10, (2, 2)),
+    "cnn": Workload("conv 16, 32", cnn(16, 32), convolved, (28, 28, 1), 5, 10, (2, 2)),
 }
 
 
@@ -160,9 +162,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="a time is the median of so many")
     flags = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    print(
-        f"JAX {jax.__version__}, PyTorch {torch.__version__}. Times are per step of one run, with the speed and its goal."
-    )
+    print(f"JAX {jax.__version__}, PyTorch {torch.__version__}. A step of one run, with the speed and its goal.")
     print(f"{'jaxnet':>22}   {'PyTorch, one by one':>24}   {'torch.vmap':>24}   jaxnet's call")
     for name in flags.workloads or WORKLOADS:
         race(WORKLOADS[name], flags.rounds)

@@ -68,13 +68,13 @@ def _draw_panel(history: Mapping[str, Sequence[float]], ax: Axes, names: list[st
 
 def _compare(runs: Sequence[Any], ax: Axes, names: list[str]) -> None:
     colours = {label: number for number, label in enumerate(dict.fromkeys(run.label for run in runs))}
-    lines = {}
+    lines: dict[str, Any] = {}
     for run in sorted(runs, key=lambda run: bool(run.diverged)):
         if run.diverged and lines:  # Its last values would flatten all the other curves.
             ax.set_ylim(ax.get_ylim())
         for name in (name for name in names if name in run.history):
             turn, colour = divmod(colours[run.label], 10)
-            style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[turn % 3], "linewidth": 1}
+            style: dict[str, Any] = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[turn % 3], "linewidth": 1}
             marker = "x" if run.diverged else "." if len(run.history[name]) == 1 else ""
             lines[run.label], *_ = ax.plot(
                 run.history["step"], run.history[name], marker=marker, markevery=[-1], **style

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ class Objective:
     fn: Callable[..., Result]
     init_buffers: Callable[[PyTree], PyTree] | None = None
     supervised: bool = False
-    model: Any = None
+    model: Any = field(default=None, compare=False, repr=False)
     reads_step: bool = False
 
     def __post_init__(self) -> None:

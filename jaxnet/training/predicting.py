@@ -42,7 +42,7 @@ def predict(
         buffers: Take the place of the state's.
         devices: As for `fit`.
     """
-    in_batches = _is_batches(x)
+    in_batches = is_batches(x)
     takes_first = None if in_batches else False  # The first batch decides.
 
     def apply(params: PyTree, buffers: PyTree, inputs: PyTree) -> PyTree:
@@ -104,7 +104,7 @@ def _check_rows(inputs: PyTree, outputs: PyTree) -> None:
         )
 
 
-def _is_batches(x: Any) -> bool:
+def is_batches(x: Any) -> bool:
     if isinstance(x, list) and x:
         if hasattr(x[0], "shape"):
             raise TypeError("x is a list of arrays. Join them into one array, or pass several inputs as a tuple.")

@@ -31,6 +31,15 @@ def compiler_options(largest_array: int, devices: int) -> dict[str, Any]:
     return options
 
 
+def beside_others() -> dict[str, Any]:
+    """Options for a program that runs while others take up the other cores, so that sharing work out only costs."""
+    return {
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_multi_thread_eigen": False,
+    }
+
+
 def hoards_memory(compiled: jax.stages.Compiled) -> bool:
     """Tell whether the temporaries are too large to keep between calls, which each of XLA's threads would do."""
     memory = compiled.memory_analysis()

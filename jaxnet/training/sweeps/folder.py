@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxnet.checkpoints.fingerprints import fingerprint
 from jaxnet.checkpoints.atomic import write_atomically
+from jaxnet.checkpoints.fingerprints import fingerprint
 from jaxnet.training.sweeps.trials import SEED, Trial, label, told
 
 _FORMAT = 1
@@ -68,6 +68,6 @@ def _name(trial: Trial) -> str:
 def _recognised(value: Any) -> str:
     if not (found := fingerprint(value)).whole:
         raise ValueError(
-            f"A checkpoint could not recognise the setting {value!r} again. Sweep over names, and look them up in build."
+            f"A checkpoint could not recognise the setting {value!r}. Sweep over names, and look them up in build."
         )
     return found.code + found.values + found.state

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.devices.placement import Placement
 from jaxnet.engine.diagnosis import batch_on_host, cause_in_batch, what_broke
-from jaxnet.engine.feed import Block
+from jaxnet.engine.feed import Block, Feed
+from jaxnet.engine.schedule import Run, Schedule
 from jaxnet.engine.state import TrainState
 from jaxnet.engine.stops import Diverged
 from jaxnet.reports.averages import Totals
 from jaxnet.reports.history import EarlyStopping, Report
 from jaxnet.training.resuming import stops_at
 from jaxnet.training.sweeps.sharing import Member
-from jaxnet.training.trainer import Trainer
+from jaxnet.training.trainer import Job, Trainer
 from jaxnet.tree import PyTree
 
 _CAUSE_BYTES = 1024
@@ -48,9 +50,12 @@ class Stack(NamedTuple):
 
 def for_each(fn: Callable[..., PyTree], members: Member, *shared: PyTree) -> PyTree:
     """Map `fn(member, *shared)` over a stack. A stack of one runs exactly what `fit` would."""
-    if len(members.state.step) == 1:
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], fn(jax.tree.map(lambda x: x[0], members), *shared))
-    return jax.vmap(lambda member: fn(member, *shared))(members)
+    if len(members.state.step) > 1:
+        return jax.vmap(lambda member: fn(member, *shared))(members)
+    member = jax.tree.map(lambda leaf: leaf[0], members)
+    # A frozen leaf must come out as the same array, or each stretch would copy it.
+    passed = {id(row): leaf for row, leaf in zip(jax.tree.leaves(member), jax.tree.leaves(members), strict=True)}
+    return jax.tree.map(lambda x: passed[id(x)] if id(x) in passed else jnp.asarray(x)[None], fn(member, *shared))
 
 
 @jax.jit
@@ -72,9 +77,18 @@ def _keeping(kept: TrainState, states: TrainState, chosen: jax.Array, epoch: int
 class GroupTrainer(Trainer):
     """A `Trainer` of a `Stack`. Its job's `forward` and `blame` take one `Member`, and its reports hold lists."""
 
-    def __init__(self, *args: Any, stopping: EarlyStopping | None, on_steps: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        start: Run,
+        schedule: Schedule,
+        feed: Feed,
+        placement: Placement,
+        stopping: EarlyStopping | None,
+        on_steps: Callable[[int], None],
+    ) -> None:
         """`on_steps` is told the number of steps so far between stretches, and may raise to stop the group."""
-        super().__init__(*args, callbacks=(), early_stopping=None)
+        super().__init__(job, start, schedule, feed, placement, (), None)
         self.stopping, self.on_steps, self.size = stopping, on_steps, len(self.run.state.stale)
 
     def outcome(self) -> list[tuple[TrainState, list[Report], str | None]]:

@@ -8,12 +8,13 @@ from typing import Any, Literal, overload
 import jax
 import numpy as np
 
+from jaxnet.batches import as_arrays
 from jaxnet.engine.state import TrainState
 from jaxnet.errors import positive_int
 from jaxnet.pipeline import Dataset
 from jaxnet.reports.history import EarlyStopping, History, Report, one_line
 from jaxnet.training.objective import Objective
-from jaxnet.training.predicting import predict
+from jaxnet.training.predicting import is_batches, predict
 from jaxnet.training.sweeps.trials import Trial, grouped, is_float, label
 from jaxnet.tree import PyTree
 
@@ -31,7 +32,7 @@ class SweepRun(Trial):
         state: What `fit` would return: the best state under early stopping, and else the last.
         history: Its reports.
         diverged: The cause, if it diverged. `state` is then the last good one.
-        objective: The objective that `build` returned.
+        objective: What it minimised, for `jn.evaluate`. If `supervised` made it, `objective.model` is the model.
     """
 
     state: TrainState
@@ -85,6 +86,11 @@ class Runs(Sequence[SweepRun]):
         broken = sum(bool(run.diverged) for run in self)
         return f"Runs({len(self)} of {len(self.by_setting())} settings" + (f", {broken} diverged)" if broken else ")")
 
+    def _sound(self) -> list[SweepRun]:
+        if not (sound := [run for run in self if not run.diverged]):
+            raise ValueError(f"Every run diverged. {self[0].diverged}" if self else "There are no runs.")
+        return sound
+
     def by_setting(self) -> list["Runs"]:
         """Return the seeds and folds of each setting."""
         return [Runs(runs, self._early_stopping) for runs in grouped(self, lambda run: run.but_for(["seed"]))]
@@ -99,8 +105,7 @@ class Runs(Sequence[SweepRun]):
         `by` names a column of the history: by default what early stopping monitored, else `val_loss`, else `loss`.
         `mode` is as for `EarlyStopping`. One fold may be easier than another, so folds are ranked by their mean.
         """
-        if not (sound := [run for run in self if not run.diverged]):
-            raise ValueError(f"Every run diverged. {self[0].diverged}")
+        sound = self._sound()
         judge = self._early_stopping or EarlyStopping(monitor="val_loss" if "val_loss" in sound[0].history else "loss")
         if by not in (None, judge.monitor) or mode:
             judge = EarlyStopping(monitor=by or judge.monitor, mode=mode)
@@ -129,7 +134,7 @@ class Runs(Sequence[SweepRun]):
         rows = []
         for runs in self.by_setting():
             scores = History.of([run.scores for run in runs if not run.diverged])
-            row = {"runs": len(runs), "diverged": sum(bool(run.diverged) for run in runs)}
+            row: dict[str, Any] = {"runs": len(runs), "diverged": sum(bool(run.diverged) for run in runs)}
             for name, values in scores.items():
                 if is_float(values[0]):
                     spread = np.std(values, ddof=1) if len(values) > 1 else math.nan
@@ -147,20 +152,22 @@ class Runs(Sequence[SweepRun]):
             through: Applied to each run's outputs first. `jax.nn.softmax` gives a mean of probabilities.
             model: A layer or `model(params, x)`, if the objective is not one that `supervised` made.
         """
-        if not (sound := [run for run in self if not run.diverged]):
-            raise ValueError(f"Every run diverged. {self[0].diverged}")
+        sound = self._sound()
         if model is None and any(run.objective.model is None for run in sound):
             raise ValueError("Only jn.supervised tells a sweep its model. Pass model=, a layer or model(params, x).")
-        if isinstance(x, Iterator):
-            raise TypeError("Each run reads x, so it cannot be an iterator. Pass arrays, a list or a Dataset.")
-        total = None
+        total, inputs = None, _in_one_order(x)
         for run in sound:
-            # A shuffled set would give each run another order.
-            inputs = x.epoch(0) if isinstance(x, Dataset) else x
             outputs = predict(run.objective.model if model is None else model, run.state, inputs, **options)
             outputs = jax.tree.map(np.asarray, through(outputs) if through else outputs)
             total = outputs if total is None else jax.tree.map(np.add, total, outputs)
         return jax.tree.map(lambda leaf: leaf / len(sound), total)
+
+
+def _in_one_order(x: PyTree) -> PyTree:
+    """A shuffled set or a loader would give each run its rows in another order."""
+    if isinstance(x, Dataset):
+        return x.cache() if x.source is None else x.epoch(0)
+    return [jax.tree.map(np.copy, as_arrays(batch)) for batch in x] if is_batches(x) else x
 
 
 def _row(run: SweepRun, results: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Which runs can share a program, and the step that they share."""
 
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxnet.devices.placement import Placement
+from jaxnet.engine.feed import Feed
 from jaxnet.engine.state import TrainState, weights_of
 from jaxnet.programs.digests import digest_of
-from jaxnet.programs.tracing import Trace, trace
+from jaxnet.programs.tracing import Trace
+from jaxnet.training.fitting import first_run
 from jaxnet.training.objective import Metrics
 from jaxnet.training.step import TrainStep
-from jaxnet.training.sweeps.trials import SEED, Trial, grouped, told
+from jaxnet.training.sweeps.trials import SEED, Trial, told
 from jaxnet.tree import PyTree
 
 type Build = Callable[..., tuple[Any, PyTree, Any]]
@@ -41,6 +44,15 @@ class Builder:
         if isinstance(built[1], TrainState):
             raise TypeError("build returned a TrainState, but each run of a sweep starts anew. Return state.weights.")
         return self._make_step(built[0], built[2]), built[1]
+
+    def start(self, trial: Trial, feed: Feed, placement: Placement) -> tuple[TrainStep, TrainState]:
+        """Begin a run as `fit` does, from plain numbers, which `build` can check."""
+        try:
+            step, start = self(jax.random.key(trial.seed), trial.settings)
+            return step, first_run(step, start, feed, placement, seed=trial.seed).state
+        except Exception as error:
+            error.add_note(f"The sweep was starting the run with {trial}.")
+            raise
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,31 +103,29 @@ def _scores(step: TrainStep, state: TrainState, batch: PyTree, key: jax.Array) -
     return step.objective.at(state.step)(*weights_of(state), batch, key, False)[1][1]
 
 
-def recipes_for(
-    builder: Builder, family: list[Trial], start: Callable[[Trial], TrainState], batch: PyTree, held: PyTree
-) -> Iterator[tuple[Recipe, list[Trial], Trace]]:
-    """Share out trials that differ only in floats and seeds among as few programs as `build` allows."""
-    example = family[-1]
-    state = start(example)
+def traceable(builder: Builder, family: list[Trial], traced: Callable[[Recipe], Trace]) -> Recipe:
+    """Given trials that differ only in floats and seeds, find a recipe that traces as many of those as it can."""
+    example = max(family, key=lambda trial: sum(bool(trial.values[name]) for name in trial.numbers))  # 0 hides much
 
-    def tried(names: tuple[str, ...], trial: Trial = example, state: TrainState = state) -> Trace:
-        recipe = Recipe(builder, trial, names)
-        return trace(recipe.both, Member(state, jax.tree.map(np.float32, recipe.floats_of(trial))), batch, held)
+    def formula(floats: set[str], kind: Callable[[float], Any]) -> str:
+        settings = example.settings | {name: kind(float(example.settings[name])) for name in floats}
+        jaxpr = traced(Recipe(builder, replace(example, settings=settings), ())).jaxpr
+        return digest_of(jaxpr, [True] * len(jaxpr.outvars), lambda callback: "")
 
-    def works(names: tuple[str, ...]) -> Trace | None:
+    def tried(*names: str) -> Recipe | None:
+        recipe, floats = Recipe(builder, example, names), set(names) - {SEED}
         try:
-            return tried(names)
+            traced(recipe)
+            # Code that asks whether a value is a `float` would not fail, but silently do something else. Of these
+            # two kinds, which JAX treats alike, only the first is one.
+            return recipe if not floats or formula(floats, np.float64) == formula(floats, np.array) else None
         except Exception:  # Code that needs a plain number may fail in any way. A real fault shows again without it.
             return None
 
     varying = [name for name in example.numbers if len({told(trial.values[name]) for trial in family}) > 1]
-    traced = tuple(varying)
-    if (found := works(traced)) is None:
-        traced = ()
-        for name in varying:
-            if (more := works((*traced, name))) is not None:
-                traced, found = (*traced, name), more
-    for trials in grouped(family, lambda trial: trial.but_for(traced)):
-        # A plain float may decide the shapes.
-        own = found if found and example in trials else tried(traced, trials[-1], start(trials[-1]))
-        yield Recipe(builder, trials[-1], traced), trials, own
+    if found := tried(*varying):
+        return found
+    found = Recipe(builder, example, ())
+    for name in varying:
+        found = tried(*found.traced, name) or found
+    return found

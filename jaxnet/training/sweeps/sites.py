@@ -9,20 +9,21 @@ from typing import Any
 import jax
 
 from jaxnet.devices.placement import Placement
-from jaxnet.devices.target import usable_cores
+from jaxnet.devices.target import Target, targeting, usable_cores
 from jaxnet.engine.blocks import BlockRunner, Step
 from jaxnet.engine.feed import Block, Feed
+from jaxnet.ops.dispatch import offered
 from jaxnet.pipeline import Dataset
 from jaxnet.tree import PyTree
 
-_CACHED_BYTES = 16 << 20
+_CACHED_BYTES = 24 << 20
 """What a group's step may compute on a CPU. More runs than that are no faster, and wait longer for the last to end."""
 
 
 class _SharedRunner(BlockRunner):
-    def __init__(self, step: Step, placement: Placement) -> None:
+    def __init__(self, step: Step, placement: Placement, options: dict[str, Any]) -> None:
         super().__init__(step, placement)
-        self._lock = threading.Lock()
+        self.options, self._lock = options, threading.Lock()
 
     def prepare(self, state: PyTree, block: Block) -> Any:
         with self._lock:
@@ -36,6 +37,7 @@ class Site:
         self.placement = Placement.of(device, ())
         self._feed, self._lock = Feed(batches, self.placement, resident=True), threading.Lock()
         self._runners: dict[Any, BlockRunner] = {}
+        self.options: dict[str, Any] = {}
 
     def feed(self, batches: Iterable[Any]) -> Feed:
         with self._lock:
@@ -43,7 +45,12 @@ class Site:
 
     def runner(self, kind: Any, step: Step) -> BlockRunner:
         """Return the runner that the first `step` of this kind got."""
-        return self._runners.setdefault(kind, _SharedRunner(step, self.placement))
+        return self._runners.setdefault(kind, _SharedRunner(step, self.placement, self.options))
+
+    def crowd(self) -> None:
+        """Compile for a device on which every core has a group of its own."""
+        with targeting(Target.of(self.placement.devices[0])):
+            self.options = offered("beside_others")() or {}
 
     def holds(self, runs: int, bytes_each: int) -> bool:
         """Tell whether a group of so many runs is small enough."""
@@ -78,13 +85,14 @@ def _threads_agree() -> bool:
 def in_groups[T](items: list[T], fits: Callable[[int], bool], seats: int) -> list[list[T]]:
     """Cut `items` into equal groups, which can share a program. The last item fills up the last group."""
     most = next((size for size in range(len(items), 1, -1) if fits(size)), 1)
-    size = -(-len(items) // (-(-len(items) // (most * seats)) * seats))
+    # The time goes by the rounds that the seats take, and a group costs about as much as one more run.
+    size = min(range(1, most + 1), key=lambda size: -(-len(items) // (size * seats)) * (size + 1))
     items = items + items[-1:] * (-len(items) % size)
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def spread[T](work: Callable[[T, Site], None], items: Sequence[T], seats: list[Site], stop: threading.Event) -> None:
-    """Call `work` for each item, at whichever seat is free. An error or Ctrl-C sets `stop`, and waits for the others."""
+    """Call `work` for each item, at whichever seat is free. An error or Ctrl-C sets `stop` for the others."""
     if len(seats) == 1:
         for item in items:
             work(item, seats[0])

@@ -2,12 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -16,22 +16,22 @@ from jaxnet.checkpoints.folder import Checkpoints, lock
 from jaxnet.devices.placement import Devices, placed
 from jaxnet.engine.feed import Feed
 from jaxnet.engine.schedule import Run, Schedule
-from jaxnet.engine.state import TrainState
 from jaxnet.engine.stops import Interrupted, handling, raise_for
 from jaxnet.pipeline import Dataset
-from jaxnet.programs.adapting import bytes_computed, suits_a_loop
 from jaxnet.reports.history import EarlyStopping, History
 from jaxnet.reports.progress import Progress
-from jaxnet.training.fitting import check_monitor, first_run
-from jaxnet.training.step import TrainStep, make_step
+from jaxnet.training.fitting import check_monitor
+from jaxnet.training.step import make_step
 from jaxnet.training.sweeps.folder import SweepFolder
 from jaxnet.training.sweeps.groups import GroupTrainer, Stack
 from jaxnet.training.sweeps.jobs import job_of
+from jaxnet.training.sweeps.planning import Data, Group, plan
 from jaxnet.training.sweeps.results import Runs, SweepRun
-from jaxnet.training.sweeps.sharing import Build, Builder, Member, Recipe, recipes_for
-from jaxnet.training.sweeps.sites import Site, in_groups, seats_at, spread
-from jaxnet.training.sweeps.trials import Settings, Trial, grouped, trials_of
+from jaxnet.training.sweeps.sharing import Build, Builder, Member
+from jaxnet.training.sweeps.sites import Site, spread
+from jaxnet.training.sweeps.trials import Settings, Trial, trials_of
 from jaxnet.training.trainer import CheckpointSetting
+from jaxnet.tree import map_named, named_leaves
 
 
 def sweep(
@@ -76,139 +76,87 @@ def sweep(
     """
     data = _data_by_fold(batches, validation, folds)
     check_monitor(early_stopping, next(iter(data.values())).held)
-    if getattr(checkpoint, "judge", None):
-        raise ValueError(
-            "A sweep keeps each run's best state by early_stopping=. Leave the monitor out of Checkpoints."
-        )
-    trials = trials_of(settings, seeds, folds)
+    saving = checkpoint if isinstance(checkpoint, Checkpoints | None) else Checkpoints(checkpoint)
+    if saving and saving.judge:
+        raise ValueError("A sweep keeps each run's best state by early_stopping=. Leave out Checkpoints' monitor.")
     freeze = [freeze] if isinstance(freeze, str) else list(freeze)
     builder = Builder(build, partial(make_step, freeze=freeze, microbatches=microbatches, precision=precision))
+    trials = trials_of(settings, seeds, folds)
     with placed(devices, ()) as placement, ExitStack() as stack:
         if placement.many_hosts:
             raise ValueError("A sweep runs on one host. Give each host some settings, and devices=jax.local_devices().")
-        sites = [Site(device, batches) for device in placement.devices]
-        work = _Sweep(builder, data, sites, (epochs, steps, every), early_stopping)
-        if checkpoint is not None:
-            work.saving = checkpoint if isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint)
-            stack.enter_context(lock(Path(work.saving.folder).expanduser(), "Use another folder."))
+        sites, folder = [Site(device, batches) for device in placement.devices], None
+        work = _Sweep(
+            data, partial(Schedule.of, epochs=epochs, steps=steps, every=every), early_stopping, saving, trials
+        )
+        lengths = [work.length(sites[0].feed(data[trial.fold].batches)) for trial in work.asked]
+        if saving:
+            folder = SweepFolder(Path(saving.folder).expanduser(), early_stopping and [*astuple(early_stopping), every])
+            stack.enter_context(lock(folder.path, "Use another folder."))
         stack.enter_context(handling([signal.SIGINT, signal.SIGTERM], raise_for))
-        return work.train(trials, progress)
+        try:
+            groups, seats = plan(builder, list(work.asked), data[trials[0].fold], sites, folder)
+            with closing(Progress(progress, 0, sum(lengths) or None)) as bar:
+                spread(partial(work.train, bar), groups, seats, work.stop)
+        except KeyboardInterrupt:
+            error = Interrupted("The sweep was interrupted. This error's .runs are those that had finished.")
+            vars(error).update(runs=work.finished())
+            raise error from None
+        return work.finished()
 
 
-class _Data(NamedTuple):
-    batches: Iterable[Any]
-    validation: Any
-
-    @property
-    def held(self) -> dict[str, Iterable[Any]]:
-        """The validation sets by name."""
-        if isinstance(self.validation, Mapping):
-            return {str(name): each for name, each in self.validation.items()}
-        return {} if self.validation is None else {"": self.validation}
-
-
-def _data_by_fold(batches: Iterable[Any], validation: Any, folds: int | None) -> dict[int | None, _Data]:
+def _data_by_fold(batches: Iterable[Any], validation: Any, folds: int | None) -> dict[int | None, Data]:
     if folds is None:
-        return {None: _Data(batches, validation)}
+        data = Data(batches, validation)
+        if any(isinstance(each, Iterator) for each in (batches, *data.held.values())):
+            raise ValueError("A sweep's data is an iterator, which only one run could read. Pass a Dataset or a list.")
+        return {None: data}
     if validation is not None:
         raise ValueError("With folds, each run is validated on its own fold. Leave out validation.")
     if not isinstance(batches, Dataset):
         raise TypeError("folds needs batches such as jn.Dataset.from_arrays((x, y)).shuffle(seed=0).batch(64).")
-    return {fold: _Data(*pair) for fold, pair in enumerate(batches.folds(folds))}
+    return {fold: Data(*pair) for fold, pair in enumerate(batches.folds(folds))}
 
 
-class _Group(NamedTuple):
-    recipe: Recipe
-    trials: list[Trial]
-    folder: Path | None = None
-
-
-@dataclass
 class _Sweep:
-    builder: Builder
-    data: dict[int | None, _Data]
-    sites: list[Site]
-    limits: tuple[int | None, int | None, int | None]
-    early_stopping: EarlyStopping | None
-    saving: Checkpoints | None = None
-    done: dict[Trial, SweepRun] = field(default_factory=dict)
-    stop: threading.Event = field(default_factory=threading.Event)
+    """What the groups of a sweep have in common, and the runs that they have finished."""
 
-    def train(self, trials: list[Trial], shown: bool) -> Runs:
-        def finished() -> Runs:
-            return Runs([self.done[trial] for trial in trials if trial in self.done], self.early_stopping)
+    def __init__(
+        self,
+        data: dict[int | None, Data],
+        schedule: Callable[[Run, Feed], Schedule],
+        early_stopping: EarlyStopping | None,
+        saving: Checkpoints | None,
+        trials: list[Trial],
+    ) -> None:
+        self.data, self.schedule, self.early_stopping, self.saving = data, schedule, early_stopping, saving
+        first: dict[Any, Trial] = {}  # A random search may draw a setting twice. It is trained once.
+        self.trials = [first.setdefault((trial.but_for(()), trial.fold), trial) for trial in trials]
+        self.asked = dict[Trial, SweepRun | None].fromkeys(self.trials)
+        self.stop = threading.Event()
 
-        self.asked = set(trials)
-        lengths = {fold: self._length(data) for fold, data in self.data.items()}
-        total = None if None in lengths.values() else sum(lengths[trial.fold] or 0 for trial in trials)
-        try:
-            groups, seats = self._plan(trials)
-            with closing(Progress(shown, 0, total)) as progress:
-                spread(partial(self._train_group, progress), groups, seats, self.stop)
-        except KeyboardInterrupt:
-            error = Interrupted("The sweep was interrupted. This error's .runs are those that had finished.")
-            vars(error).update(runs=finished())
-            raise error from None
-        return finished()
+    def finished(self) -> Runs:
+        return Runs([run for trial in self.trials if (run := self.asked[trial])], self.early_stopping)
 
-    def _length(self, data: _Data) -> int | None:
-        """Return the steps of a run, and refuse data that only one group could read."""
-        for name, batches in [("batches", data.batches), *(("validation", each) for each in data.held.values())]:
-            if Feed(batches, self.sites[0].placement, resident=False, name=name).cannot_restart:
-                raise ValueError(f"{name} is an iterator, which only one run could read. Pass a Dataset or a list.")
-        feed = Feed(data.batches, self.sites[0].placement, resident=False)
-        return Schedule.of(Run(None), feed, *self.limits).steps_left(Run(None), feed.length)
+    def length(self, feed: Feed) -> int:
+        """Return the number of steps in a run, or 0 if that is not known."""
+        return self.schedule(Run(None), feed).steps_left(Run(None), feed.length) or 0
 
-    def _plan(self, trials: list[Trial]) -> tuple[list[_Group], list[Site]]:
-        """Find the groups that a checkpoint holds, and group the other trials."""
-        groups, folder = list[_Group](), None
-        if self.saving:
-            judge = self.early_stopping
-            folder = SweepFolder(
-                Path(self.saving.folder).expanduser(), judge and [*vars(judge).values(), self.limits[2]]
-            )
-            recipes: dict[Any, Recipe] = {}
-            for path, traced, held in folder.stored(trials):
-                recipe = recipes.setdefault(held[0].but_for(traced), Recipe(self.builder, held[0], traced))
-                groups.append(_Group(recipe, held, path))
-        stored = {trial for group in groups for trial in group.trials}
-        site, data = self.sites[0], next(iter(self.data.values()))
+    def train(self, progress: Progress, group: Group, site: Site) -> None:
+        (recipe, trials, folder), placement = group, site.placement
+        data = self.data[trials[0].fold]
         feed = site.feed(data.batches)
-        held = next((site.feed(each).first_batch(0) for each in data.held.values()), None)
-        found = [
-            each
-            for family in grouped((t for t in trials if t not in stored), lambda trial: trial.but_for(trial.numbers))
-            for each in recipes_for(
-                self.builder, family, lambda t: self._start(t, feed, site)[1], feed.first_batch(0), held
-            )
-        ]
-        needs = [bytes_computed(traced.jaxpr) + 3 * bytes_in(traced.outputs[0]) for *_, traced in found]
-        seats = seats_at(self.sites, max(needs, default=0), [data.batches, *data.held.values()])
-        for (recipe, sharing, traced), size in zip(found, needs, strict=True):
-            # XLA's own convolutions are slow on a CPU, and far slower when stacked.
-            fits = partial(site.holds, bytes_each=size) if suits_a_loop(traced.jaxpr) else lambda _: False
-            for same_data in grouped(sharing, lambda trial: trial.fold):
-                for group in in_groups(same_data, fits, len(seats)):
-                    groups.append(_Group(recipe, group, folder and folder.add(recipe.traced, group)))
-        return groups, seats
-
-    def _start(self, trial: Trial, feed: Feed, site: Site) -> tuple[TrainStep, TrainState]:
-        """Build a run from plain numbers, which `build` can check."""
-        step, start = self.builder(jax.random.key(trial.seed), trial.settings)
-        return step, first_run(step, start, feed, site.placement, seed=trial.seed).state
-
-    def _train_group(self, progress: Progress, group: _Group, site: Site) -> None:
-        recipe, trials, data = group.recipe, group.trials, self.data[group.trials[0].fold]
-        feed, placement = site.feed(data.batches), site.placement
-        steps, states = zip(*(self._start(trial, feed, site) for trial in trials), strict=True)
+        steps, states = zip(*(recipe.builder.start(trial, feed, placement) for trial in trials), strict=True)
+        frozen = frozenset(steps[0].frozen(states[0].params))
+        # Runs can then share the frozen arrays that `build` closes over, in place of a copy each.
+        bases = [{path: leaf for path, leaf in named_leaves(state.params) if path in frozen} for state in states]
         members = [Member(state, placement.put(recipe.floats_of(t))) for state, t in zip(states, trials, strict=True)]
-        run = Run(placement.put(Stack.of(members)))
         job = job_of(recipe, members[0], len(members), steps[0].objective, data.validation, site)
-        schedule, asked, counted = Schedule.of(run, feed, *self.limits), len(self.asked.intersection(trials)), 0
+        run, counted = Run(placement.put(Stack.of(members))), 0
 
         def count(step: int) -> None:
             nonlocal counted
-            progress.advance((step - counted) * asked)
+            progress.advance((step - counted) * len(self.asked.keys() & trials))
             counted = step
 
         def between_stretches(step: int) -> None:
@@ -216,20 +164,19 @@ class _Sweep:
             if self.stop.is_set():
                 raise KeyboardInterrupt
 
-        trainer = GroupTrainer(
-            job, run, schedule, feed, placement, stopping=self.early_stopping, on_steps=between_stretches
-        )
+        schedule = self.schedule(run, feed)
+        trainer = GroupTrainer(job, run, schedule, feed, placement, self.early_stopping, between_stretches)
         trainer.runner = site.runner((recipe, len(trials)), job.step)
-        del states, members, run
-        trainer.train(self.saving and replace(self.saving, folder=group.folder), False)
-        count(schedule.steps_left(Run(None), feed.length) or trainer.run.step)
-        for trial, step, (state, reports, cause) in zip(trials, steps, trainer.outcome(), strict=True):
-            if trial in self.asked and trial not in self.done:
+        del states, members, run  # or the first states would take up memory until the end
+        trainer.train(replace(self.saving, folder=folder) if self.saving and folder else None, False)
+        count(self.length(feed) or trainer.run.step)
+        for trial, step, base, (state, reports, cause) in zip(trials, steps, bases, trainer.outcome(), strict=True):
+            if trial in self.asked and not self.asked[trial]:
                 if not placement.has_room(bytes_in(state)):  # Many large results would crowd the next group out.
                     state = jax.device_get(state)
-                state = state.replace(frozen=frozenset(step.frozen(state.params)))
+                state = state.replace(params=map_named(base.get, state.params), frozen=frozen)
                 result = SweepRun(
                     trial.settings, trial.seed, trial.fold, state, History.of(reports), cause, step.objective
                 )
-                self.done[trial] = result
+                self.asked[trial] = result
                 progress.say(result.line())
