@@ -82,6 +82,9 @@ class Placement:
 
     def handed_back(self, tree: PyTree) -> PyTree:
         """Return the same arrays on the user's own mesh. Nothing is copied."""
+        own = self.own
+        if own is None or (own == self.mesh and own.size > 1):
+            return tree
 
         def relabelled(leaf: Any) -> Any:
             if not isinstance(leaf, jax.Array) or leaf.sharding.device_set != set(self.devices):
@@ -92,8 +95,6 @@ class Placement:
             parts = [shard.data for shard in leaf.addressable_shards]
             return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
 
-        if (own := self.own) is None or (own == self.mesh and own.size > 1):
-            return tree
         with jax.set_mesh(None):
             return jax.tree.map(relabelled, tree)
 
