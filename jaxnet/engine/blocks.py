@@ -134,7 +134,7 @@ class BlockRunner:
         """Return the metrics of a few steps on a block's first batch: of one, where there is no room for a copy."""
         if self._guard:
             plan = (program := self.prepare(state, block)).plan
-            first = jax.jit(lambda *arguments: plan.one_step(*arguments, np.int32(0))[1][:-1])
+            first = jax.jit(lambda changing, inputs: plan.one_step(changing, inputs, jax.numpy.int32(0))[1][:-1])
             logs = [np.asarray(log)[None] for log in first(*_arguments(state, block, plan.changes, program.constants))]
             return [program.results(jax.tree.leaves(state), logs)[1]]
         found = []

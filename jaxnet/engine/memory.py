@@ -72,7 +72,8 @@ def explaining_memory(state: Callable[[], PyTree], working: Callable[[], int | N
             "batches. For a smaller state, pass fsdp=True with several devices, or freeze= what need not be trained. "
             f"JAX said: {str(error).splitlines()[0]}"
         )
-        vars(explained).update({name: vars(error)[name] for name in vars(error).keys() & {"state", "history"}})
+        for name in vars(error).keys() & {"state", "history", "__notes__"}:
+            setattr(explained, name, getattr(error, name))
         raise explained from error
 
 

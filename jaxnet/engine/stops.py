@@ -4,8 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxnet.reports.history import History
 from jaxnet.tree import PyTree
@@ -50,7 +49,7 @@ def holding_signals() -> Iterator[None]:
     """Put off every signal that Python code handles, since a handler may raise, until the block ends."""
     on_main = threading.current_thread() is threading.main_thread()
     handlers = {n: handler for n in signal.valid_signals() if on_main and callable(handler := signal.getsignal(n))}
-    held: dict[int, FrameType | None] = {}
+    held: dict[Any, Any] = {}
     try:
         for number in handlers:
             signal.signal(number, held.setdefault)

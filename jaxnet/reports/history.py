@@ -43,7 +43,7 @@ def one_line(report: Mapping[str, Any]) -> str:
 class EarlyStopping:
     """Stop when `patience` reports in a row bring no better `monitor`, and return the best state.
 
-    `mode` says which way is better. It may be left out for a loss, and for the ready-made metrics under their own names.
+    `mode` says which way is better. It may be left out for a loss, and for a ready-made metric under its own name.
     """
 
     patience: int = 3

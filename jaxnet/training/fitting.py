@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import optax
 
+from jaxnet.batches import bytes_in
 from jaxnet.devices.placement import Devices, Placement, placed
 from jaxnet.engine.blocks import Step
 from jaxnet.engine.diagnosis import non_finite_paths
@@ -16,9 +17,10 @@ from jaxnet.engine.memory import explaining_memory
 from jaxnet.engine.moments import with_moments, without_idle_moments
 from jaxnet.engine.schedule import Run, Schedule, keeps_its_place
 from jaxnet.engine.state import TrainState, weights_of
+from jaxnet.programs.compiling import release_freed_memory
 from jaxnet.reports.history import EarlyStopping, History, Report, validation_columns
 from jaxnet.training.evaluation import Evaluator
-from jaxnet.training.in_place import trainer_for
+from jaxnet.training.in_place import LARGE_BYTES, trainer_for
 from jaxnet.training.meshes import on_own_mesh, step_on_own_mesh
 from jaxnet.training.objective import Objective, PlainLoss, as_objective
 from jaxnet.training.optimizers import learning_rates, with_measurements
@@ -155,7 +157,10 @@ def first_run(
         return _going_on(step, start if buffers is None else start.replace(buffers=buffers), feed, steps, put)
     params, buffers = weights_of(start, buffers)
     with explaining_memory(lambda: jax.eval_shape(step.init, params)):
-        state = step.init(put(params), seed=seed)  # Placed first, so that the moments are born split like the params.
+        state = put(params)  # Placed first, so that the moments are born split like the params.
+        if 4 * bytes_in(state) >= LARGE_BYTES:
+            release_freed_memory()  # such as the state of an earlier run
+        state = step.init(state, seed=seed)
         return _going_on(step, state.replace(buffers=buffers), feed, steps, put)
 
 

@@ -101,6 +101,7 @@ class InPlaceTrainer(Trainer):
 
     def _best_state(self) -> PyTree:
         if self.run.best_state is None:
+            self.rescuing = True  # A Ctrl-C from here on would leave no state at all.
             self._make_room()
             if self._shelf:
                 return self._shelf.take()

@@ -45,7 +45,7 @@ def test_early_stopping_says_what_it_lacks():
     with pytest.raises(ValueError, match="val_accuracy.*only epoch, step, loss, val_loss"):
         climb(early_stopping=jn.EarlyStopping(monitor="val_accuracy"))
     with pytest.raises(ValueError, match="mode="):
-        jn.EarlyStopping(monitor="val_auc")
+        jn.EarlyStopping(monitor="val_score")
 
 
 def test_callbacks_get_each_report_and_may_end_the_run():
