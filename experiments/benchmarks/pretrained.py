@@ -97,7 +97,7 @@ def attention_operations(config: Any, length: int) -> int:
     return 4 * config.num_hidden_layers * config.hidden_size * length
 
 
-def time_encoder(size: int = 16, length: int = 64, steps: int = 3) -> None:
+def time_encoder(size: int = 16, length: int = 64, steps: int = 6) -> None:
     rng = np.random.default_rng(0)
     ids, labels = rng.integers(1000, 30000, (size * steps, length)), rng.integers(2, size=size * steps)
     # Each batch has a text of the full length, so padding to the longest would save PyTorch nothing.
