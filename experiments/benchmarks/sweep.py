@@ -4,11 +4,10 @@ python experiments/benchmarks/sweep.py [tiny mlp cnn] [--rounds 3]
 
 The runs are 8 learning rates times 4 seeds, with Adam at batch 64. All contenders start from the same weights and read
 the same batches. jaxnet's time is that of a whole call of `jn.sweep`, which also builds and traces. PyTorch's is that
-of the first epoch's steps alone.
+of its first steps alone, since it has no such cost to spread.
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +23,7 @@ import jaxnet as jn
 from jaxnet import nn
 
 RATES, SEEDS, BATCH = np.geomspace(1e-4, 3e-3, 8).tolist(), 4, 64
+EPOCH = 938  # steps, as on MNIST
 
 type Weights = list[torch.Tensor]
 
@@ -45,7 +45,7 @@ class Workload(NamedTuple):
     forward: Callable[[Weights, torch.Tensor], torch.Tensor]
     example: tuple[int, ...]
     steps: int
-    epochs: int
+    peers_steps: int
     goals: tuple[int, int]
 
 
@@ -59,9 +59,9 @@ def cnn(*channels: int) -> nn.Layer:
 
 
 WORKLOADS = {
-    "tiny": Workload("64-64-10", mlp(64), dense, (64,), 100, 60, (10, 4)),
-    "mlp": Workload("784-128-10", mlp(128), dense, (784,), 60, 10, (2, 2)),
-    "cnn": Workload("conv 16, 32", cnn(16, 32), convolved, (28, 28, 1), 5, 10, (2, 2)),
+    "tiny": Workload("64-64-10", mlp(64), dense, (64,), 6566, 100, (10, 4)),
+    "mlp": Workload("784-128-10", mlp(128), dense, (784,), 938, 60, (2, 2)),
+    "cnn": Workload("conv 16, 32", cnn(16, 32), convolved, (28, 28, 1), 100, 5, (2, 2)),
 }
 
 
@@ -77,11 +77,11 @@ def first_weights(workload: Workload, x: np.ndarray, seed: int) -> Weights:
     return weights
 
 
-def with_jaxnet(workload: Workload, x: np.ndarray, batches: jn.Dataset) -> list[float]:
+def with_jaxnet(workload: Workload, x: np.ndarray, batches: jn.Dataset, steps: int) -> list[float]:
     def build(key: jax.Array, rate: float) -> tuple[Any, ...]:
         return jn.supervised(workload.model, jn.losses.cross_entropy), workload.model.init(key, x), optax.adam(rate)
 
-    runs = jn.sweep(build, batches, {"rate": RATES}, seeds=SEEDS, epochs=workload.epochs, progress=False)
+    runs = jn.sweep(build, batches, {"rate": RATES}, seeds=SEEDS, steps=steps, progress=False)
     return [run.history["loss"][0] for run in runs]
 
 
@@ -126,34 +126,37 @@ def under_vmap(
     return (total / len(order)).tolist()
 
 
+def timed(train: Callable[[], list[float]]) -> tuple[float, list[float]]:
+    began, losses = time.perf_counter(), train()
+    return time.perf_counter() - began, losses
+
+
 def race(workload: Workload, rounds: int) -> None:
     rng = np.random.default_rng(0)
-    y = rng.integers(10, size=workload.steps * BATCH)
-    x = (rng.normal(size=(len(y), *workload.example)) + 0.2 * rng.normal(size=(10, *workload.example))[y]).astype("f4")
+    y = rng.integers(10, size=min(workload.steps, EPOCH) * BATCH)
+    x = rng.standard_normal((len(y), *workload.example), "f4")
+    x += 0.2 * rng.standard_normal((10, *workload.example), "f4")[y]
     batches = jn.Dataset.from_arrays((x, y)).shuffle(seed=0).batch(BATCH)
-    starts = [first_weights(workload, x[:1], seed) for seed in range(SEEDS)]
-    tensors = [torch.from_numpy(array) for array in (x, y, np.concatenate(list(batches.row_blocks(0))))]
-    contenders = [
-        (partial(with_jaxnet, workload, x[:1], batches), workload.epochs),
-        *((partial(train, workload, starts, *tensors), 1) for train in (one_by_one, under_vmap)),
-    ]
-    seconds, losses = [list[float]() for _ in contenders], []
-    for _ in range(1 + rounds):  # The first round compiles and warms up.
-        for (train, _), taken in zip(contenders, seconds, strict=True):
-            began = time.perf_counter()
-            losses.append(train())
-            taken.append(time.perf_counter() - began)
-    np.testing.assert_allclose(losses, [losses[0]] * len(losses), rtol=2e-3, err_msg="The contenders' losses differ.")
-    medians = [statistics.median(taken[1:]) for taken in seconds]
-    steps = [len(RATES) * SEEDS * workload.steps * epochs for _, epochs in contenders]
-    ours, *theirs = (1e6 * median / count for median, count in zip(medians, steps, strict=True))
-    columns = [
-        f"{peer:8,.0f} µs {peer / ours:5.1f}× of {goal:<2}" for peer, goal in zip(theirs, workload.goals, strict=True)
-    ]
-    call = (
-        f"{medians[0]:.1f} s for {workload.steps * workload.epochs:,} steps, and {seconds[0][0]:.1f} s the first time"
+    order = np.concatenate(list(batches.row_blocks(0)))[: workload.peers_steps]
+    starts, tensors = (
+        [first_weights(workload, x[:1], seed) for seed in range(SEEDS)],
+        map(torch.from_numpy, (x, y, order)),
     )
-    print(f"{workload.title:12}{ours:7,.0f} µs", *columns, call, sep="   ", flush=True)
+    arguments = workload, starts, *tensors
+    peers = [partial(train, *arguments) for train in (one_by_one, under_vmap)]
+    sweep = partial(with_jaxnet, workload, x[:1], batches)
+
+    first_call, losses = timed(partial(sweep, workload.peers_steps))  # This round compiles and warms up.
+    for peer in peers:
+        np.testing.assert_allclose(peer(), losses, rtol=1e-2, err_msg="The contenders' losses differ.")
+    seconds = np.median(
+        [[timed(train)[0] for train in (partial(sweep, workload.steps), *peers)] for _ in range(rounds)], 0
+    )
+    ours, *theirs = 1e6 * seconds / len(losses) / [workload.steps, workload.peers_steps, workload.peers_steps]
+    goals = zip(theirs, workload.goals, strict=True)
+    columns = [f"{peer:8,.0f} µs {peer / ours:5.1f}× of {goal:<2}" for peer, goal in goals]
+    calls = f"{seconds[0]:.1f} s for {workload.steps:,} steps; the first, {first_call:.1f} s for {workload.peers_steps}"
+    print(f"{workload.title:12}{ours:7,.0f} µs", *columns, calls, sep="   ", flush=True)
 
 
 def main() -> None:

@@ -10,10 +10,14 @@ _chosen = jax.make_user_context()  # `jit` traces anew when it changes
 
 
 class Target(NamedTuple):
-    """A platform as JAX lowers for it, such as "cpu" or "cuda", and an NVIDIA card's compute capability."""
+    """A platform as JAX lowers for it, such as "cpu" or "cuda", and an NVIDIA card's compute capability.
+
+    On a `crowded` CPU, every core runs a program of its own, as in a sweep.
+    """
 
     platform: str
     capability: float = 0.0
+    crowded: bool = False
 
     @classmethod
     def of(cls, device: jax.Device) -> "Target":

@@ -83,7 +83,6 @@ class BlockRunner:
         """With `guard`, a step refuses an update that is not finite, as `run_in_place` needs."""
         self._step, self._placement, self._guard = step, placement, guard
         self._programs: dict[Any, _Compiled] = {}
-        self.options: dict[str, Any] = {}  # for the compiler
 
     def prepare(self, state: PyTree, block: Block) -> _Compiled:
         """Trace the step for this kind of block, and start compiling it."""
@@ -177,7 +176,7 @@ class BlockRunner:
             looped=loopable and block.capacity * bytes_in(logged) <= _MOST_LOGGED_BYTES,
             guarded=self._guard,
             replicated=self._placement.sharding(),
-            options=tuple((options_for(fast, len(self._placement.devices)) | self.options).items()),
+            options=tuple(options_for(fast, len(self._placement.devices)).items()),
         )
         outputs = jax.tree.structure(traced.outputs)
         return _Compiled(plan, outputs, constants, compile_once(plan), cache(offered("hoards_memory")))

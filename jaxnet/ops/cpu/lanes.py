@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnet.devices.target import usable_cores
+from jaxnet.devices.target import target, usable_cores
 from jaxnet.ops.cpu.memory import stored
 from jaxnet.ops.forms import Keep
 
@@ -35,7 +35,8 @@ class Lane(NamedTuple):
 
 def cores() -> int:
     """The number of CPU cores that one program has to itself."""
-    return usable_cores() if jax.device_count() == 1 and jax.default_backend() == "cpu" else 1
+    alone = jax.device_count() == 1 and jax.default_backend() == "cpu" and not target().crowded
+    return usable_cores() if alone else 1
 
 
 def side_by_side(first: Lane, second: Lane) -> list[Any]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxnet.devices.target import target
 from jaxnet.ops.cpu import lanes
 from jaxnet.ops.cpu.lanes import Lane, side_by_side, unless_mapped
 from jaxnet.ops.cpu.memory import stored
@@ -65,7 +66,8 @@ def map_runs(function: Callable, shared: Any, xs: Any, row_bytes: int, least_row
     more. Rows of zeros must add nothing to the sums.
     """
     rows, count = jax.tree.leaves(xs)[0].shape[0], 2 if lanes.cores() == 2 else 1
-    most = min(max(least_rows, (OWN_CACHE if count == 2 else SHARED_CACHE) // row_bytes), -(-rows // count))
+    cache = OWN_CACHE if count == 2 or target().crowded else SHARED_CACHE
+    most = min(max(least_rows, cache // row_bytes), -(-rows // count))
     length = min(range(most, most // 2, -1), key=lambda length: -rows % (length * count))  # the least idling
     runs = -(-rows // length)
     xs = jax.tree.map(lambda x: excerpt(x, {0: (0, runs * length)}), xs)

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxnet.devices.target import target
+
 REUSED_BYTES = 30 << 20
 """glibc gives a larger block back to the system when it is freed, so that each call has to fault it in anew."""
 _MOST_KEPT_BYTES = 128 << 20
@@ -25,19 +27,12 @@ def stored(x: Array, zero: Array | int = 0) -> Array:
 
 
 def compiler_options(largest_array: int, devices: int) -> dict[str, Any]:
-    options = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked.
     if largest_array <= REUSED_BYTES:  # XLA prints warnings about an array that fits no block.
         options["xla_multiheap_size_constraint_per_heap"] = REUSED_BYTES
+    if target().crowded:  # Sharing a loop or a product out among threads would only cost.
+        options |= {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_experimental_ynn_fusion_type": ""}
     return options
-
-
-def beside_others() -> dict[str, Any]:
-    """Options for a program that runs while others take up the other cores, so that sharing work out only costs."""
-    return {
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-        "xla_cpu_experimental_ynn_fusion_type": "",
-        "xla_cpu_multi_thread_eigen": False,
-    }
 
 
 def hoards_memory(compiled: jax.stages.Compiled) -> bool:

@@ -70,6 +70,5 @@ def plan(
         for same_data in grouped(alike, lambda trial: trial.fold):
             for group in in_groups(same_data, fits, len(seats)):
                 groups.append(Group(recipe, group, folder.add(recipe.traced, group) if folder else None))
-    if len(sites) == 1 and 1 < usable_cores() == len(seats) <= len(groups):
-        site.crowd()
+    site.crowded = len(sites) == 1 and 1 < usable_cores() == len(seats) <= len(groups)
     return groups, seats

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 
 from jaxnet.devices.placement import Placement
-from jaxnet.devices.target import Target, targeting, usable_cores
+from jaxnet.devices.target import target, targeting, usable_cores
 from jaxnet.engine.blocks import BlockRunner, Step
 from jaxnet.engine.feed import Block, Feed
-from jaxnet.ops.dispatch import offered
 from jaxnet.pipeline import Dataset
 from jaxnet.tree import PyTree
 
@@ -21,13 +20,17 @@ _CACHED_BYTES = 24 << 20
 
 
 class _SharedRunner(BlockRunner):
-    def __init__(self, step: Step, placement: Placement, options: dict[str, Any]) -> None:
+    def __init__(self, step: Step, placement: Placement, crowded: bool) -> None:
         super().__init__(step, placement)
-        self.options, self._lock = options, threading.Lock()
+        self._crowded, self._lock = crowded, threading.Lock()
 
     def prepare(self, state: PyTree, block: Block) -> Any:
         with self._lock:
             return super().prepare(state, block)
+
+    def _build(self, state: PyTree, block: Block) -> Any:
+        with targeting(target()._replace(crowded=self._crowded)):
+            return super()._build(state, block)
 
 
 class Site:
@@ -37,7 +40,7 @@ class Site:
         self.placement = Placement.of(device, ())
         self._feed, self._lock = Feed(batches, self.placement, resident=True), threading.Lock()
         self._runners: dict[Any, BlockRunner] = {}
-        self.options: dict[str, Any] = {}
+        self.crowded = False
 
     def feed(self, batches: Iterable[Any]) -> Feed:
         with self._lock:
@@ -45,12 +48,7 @@ class Site:
 
     def runner(self, kind: Any, step: Step) -> BlockRunner:
         """Return the runner that the first `step` of this kind got."""
-        return self._runners.setdefault(kind, _SharedRunner(step, self.placement, self.options))
-
-    def crowd(self) -> None:
-        """Compile for a device on which every core has a group of its own."""
-        with targeting(Target.of(self.placement.devices[0])):
-            self.options = offered("beside_others")() or {}
+        return self._runners.setdefault(kind, _SharedRunner(step, self.placement, self.crowded))
 
     def holds(self, runs: int, bytes_each: int) -> bool:
         """Tell whether a group of so many runs is small enough."""
