@@ -1,6 +1,6 @@
 """The commands and their flags. Their work is imported lazily, which keeps `--help` instant."""
 
-__lazy_modules__ = ["jaxnet.cli", "jaxnet.cli.recipes", "jaxnet.datasets"]
+__lazy_modules__ = ["jaxnet.cli"]
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from jaxnet.cli import hardware, inspection, prediction, runs, scoring, training
-from jaxnet.cli.recipes import Settings
-from jaxnet.datasets import load
+from jaxnet.cli import choosing, hardware, inspection, prediction, scoring, training
 
 app = typer.Typer(
     help="Train neural networks with JAX.",
@@ -51,7 +49,10 @@ def train(
     source: DataArgument = "digits",
     model: Annotated[
         str | None,
-        Option(help="mlp, linear, cnn, lenet, resnet, resnet18, resnet50, gpt or lstm; by default by the data."),
+        Option(
+            help="ensemble, mlp, linear, cnn, lenet, resnet, resnet18, resnet50, gpt or lstm; or a pretrained model, "
+            "as OWNER/NAME on the Hugging Face hub or as a folder. By default by the data."
+        ),
     ] = None,
     epochs: Annotated[int | None, Option(min=1, help="By default, more for a small data set.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Examples per step, over all devices.")] = None,
@@ -85,11 +86,7 @@ def train(
     reading |= {"drop": drop or [], "split_by": split_by, "header": header}
     flags: dict[str, Any] = {"model": model, "epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     flags |= {"optimizer": optimizer, "seed": seed, "precision": precision}
-    if older := runs.older_run(out, source, reading, flags):
-        data, settings = older
-    else:
-        data = load(source, **reading, validation=runs.VALIDATION, standardize=True)
-        settings = Settings.suiting(data, **flags)
+    data, settings = choosing.choose(source, out, reading, flags)
     training.train(data, settings, out, devices, fsdp=fsdp, save_every=save_every)
 
 
@@ -116,10 +113,10 @@ def predict(
 @app.command()
 def sample(
     run: RunFolder,
-    prompt: Annotated[str, Option(help="The text to continue.")] = "",
-    length: Annotated[int, Option(min=1, max=1_000_000, help="The number of characters to write.")] = 500,
+    prompt: Annotated[str, Option(help="The text to continue or to answer.")] = "",
+    length: Annotated[int, Option(min=1, max=1_000_000, help="The most characters or tokens to write.")] = 500,
     temperature: Annotated[float, Option(min=0, help="Lower is safer; 0 always takes the likeliest.")] = 0.8,
-    top_k: Annotated[int | None, Option(min=1, help="Choose among only so many characters.")] = None,
+    top_k: Annotated[int | None, Option(min=1, help="Choose among only so many of the likeliest.")] = None,
     seed: Seed = 0,
     device: Device = None,
 ) -> None:

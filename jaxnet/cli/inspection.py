@@ -46,7 +46,7 @@ def _targets(data: Data) -> Iterator[str]:
         y = _in_own_units(data, np.concatenate(targets))
         yield f"Target: from {y.min():.6g} to {y.max():.6g}, mean {y.mean():.6g}, standard deviation {y.std():.6g}"
         return
-    counts = np.stack([class_counts(y, data) for y in targets], axis=1)
+    counts = np.stack([class_counts(y, len(data.classes)) for y in targets], axis=1)
     shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:_MOST_LINES])
     names = [repr(data.classes[at]) if is_text else data.classes[at] for at in shown]
     width = max(map(len, [*names, "class"]))

@@ -1,19 +1,44 @@
 """The model behind each `--model`. A run folder keeps only the name, so a change here needs a new run format."""
 
+from typing import NamedTuple
+
+import jax
 import numpy as np
 
 from jaxnet import models, nn
+from jaxnet.cli.ensembles import ensemble
 from jaxnet.datasets import Encoding
+from jaxnet.tree import PyTree
 
 _SMALL_SIDE = 32
 _LEAST_SIDES = {"cnn": 4, "lenet": 12, "resnet": 4, "resnet18": 32, "resnet50": 32}
 _RESNET_DEPTHS = {"resnet": 8, "resnet18": 18, "resnet50": 50}
+BUILT_IN = ("ensemble", "mlp", "linear", *_LEAST_SIDES, "gpt", "lstm")
+
+
+class Start(NamedTuple):
+    """What training begins with."""
+
+    model: nn.Layer
+    params: PyTree
+    buffers: PyTree
+    frozen: tuple[str, ...] = ()
+    augmentation: nn.Layer | None = None
+
+
+def start(name: str, encoding: Encoding, seed: int) -> Start:
+    """Make a model with random weights. An ensemble has only their shapes, since its sweep draws them."""
+    model, x = build(name, encoding), example_input(encoding)
+    draw = jax.jit(lambda key: (model.init(key, x), model.init_buffers(x)))
+    return Start(model, *(draw.eval_shape if name == "ensemble" else draw)(jax.random.key(seed)))
 
 
 def suitable_models(encoding: Encoding) -> list[str]:
     """List the models that take this kind of input, with the default first."""
     if encoding.kind == "text":
         return ["gpt", "lstm"]
+    if encoding.kind == "table":  # A sweep runs on one host.
+        return ["ensemble"] * (jax.process_count() == 1) + ["mlp", "linear"]
     shape = encoding.shape
     side = min(shape[:2]) if len(shape) in (2, 3) else 0
     convolutional = [name for name, least in _LEAST_SIDES.items() if side >= least]
@@ -30,6 +55,8 @@ def example_input(encoding: Encoding) -> np.ndarray:
 def build(name: str, encoding: Encoding) -> nn.Layer:
     """Make the model, which takes inputs just as the readers give them."""
     outputs, shape = encoding.outputs, encoding.shape
+    if name == "ensemble":
+        return ensemble(encoding)
     if name == "gpt":
         return models.gpt(outputs, context=shape[0], layers=4, heads=4, width=128, bias=False)
     if name == "lstm":

@@ -3,32 +3,38 @@
 import csv
 import re
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxnet as jn
+from jaxnet.cli.pretrained import text_columns, tokens
 from jaxnet.cli.runs import TrainedModel
-from jaxnet.datasets import Encoding, load_inputs
+from jaxnet.datasets import load_inputs
 from jaxnet.datasets.opening import existing
 from jaxnet.datasets.readers import text
 from jaxnet.datasets.tables.parsing import find_columns
 from jaxnet.datasets.unlabelled import read_rows
+from jaxnet.models.text.chatting import template_of
+
+TEXTS_PER_BATCH = 16
 
 
 def predict(folder: Path, files: list[Path], ids: list[str], every_class: bool, devices: list[jax.Device]) -> None:
     """Print a row of CSV for each example in `files`, with its cells in the columns `ids`. Remarks go to stderr."""
     run, notes = TrainedModel.open(folder), list[str]()
     encoding = run.encoding
-    if encoding.kind == "text":
+    if encoding.is_language:
         raise ValueError(f"{folder} was trained on text. To have it write some, run jaxnet sample.")
     if ids and encoding.kind != "table":
         raise ValueError(f"--id names a column of a table, but {folder} was trained on {encoding.kind}.")
     if every_class and encoding.task == "regression":
         raise ValueError(f"--probabilities is for classes, but {folder} predicts a quantity.")
-    inputs, origins = zip(*(_read(file, encoding, ids, notes) for file in files), strict=True)
-    outputs = jn.predict(run.model, run.params, np.concatenate(inputs), buffers=run.buffers, devices=devices)
+    inputs, origins = zip(*(_read(file, run, ids, notes) for file in files), strict=True)
+    outputs = _outputs(run, np.concatenate(inputs), devices)
     if encoding.task == "regression":
         header = ["prediction"] if encoding.outputs == 1 else [f"prediction_{at}" for at in range(encoding.outputs)]
         results = [[f"{value:.8g}" for value in row] for row in encoding.decode_targets(outputs)]
@@ -46,26 +52,45 @@ def predict(folder: Path, files: list[Path], ids: list[str], every_class: bool, 
     writer.writerows([*place, *result] for place, result in zip(places, results, strict=True))
 
 
-def _read(file: Path, encoding: Encoding, ids: list[str], notes: list[str]) -> tuple[np.ndarray, list[list[object]]]:
-    """Return the inputs, and the cells that begin each one's row."""
-    if not ids:
+def _outputs(run: TrainedModel, inputs: np.ndarray, devices: list[jax.Device]) -> np.ndarray:
+    x: Any = inputs
+    if run.tokenize:
+        x = jn.Dataset.from_arrays(tokens(run.tokenize, inputs.T)).batch(TEXTS_PER_BATCH).map(jn.models.trim)
+    return jn.predict(run.model, run.params, x, buffers=run.buffers, devices=devices)
+
+
+def _read(file: Path, run: TrainedModel, ids: list[str], notes: list[str]) -> tuple[np.ndarray, list[list[object]]]:
+    """Return the inputs, which for an encoder are cells of text, and the cells that begin each one's row."""
+    encoding = run.encoding
+    if not ids and not run.tokenize:
         inputs, origins = load_inputs(file, encoding, notes)
         return inputs, [[as_text(name), row] for name, row in origins]
     cells = read_rows(existing(file), encoding, notes)
-    carried = [map(as_text, cells.written(at)) for at in find_columns(file, cells.names, ids)]
-    rows = zip((cells.rows + 1).tolist(), *carried, strict=True)
-    return encoding.encode_inputs(cells, notes), [[as_text(str(file)), *row] for row in rows]
+
+    def written(names: list[str]) -> list[np.ndarray]:
+        return [cells.written(at) for at in find_columns(file, cells.names, names)]
+
+    rows = zip((cells.rows + 1).tolist(), *(map(as_text, column) for column in written(ids)), strict=True)
+    inputs = np.column_stack(written(text_columns(encoding))) if run.tokenize else encoding.encode_inputs(cells, notes)
+    return inputs, [[as_text(str(file)), *row] for row in rows]
 
 
 def sample(folder: Path, prompt: str, length: int, temperature: float, top_k: int | None, seed: int) -> str:
-    """Return the prompt and its continuation. With no prompt the model starts as on a new line."""
+    """Return a tuned model's answer, or else the prompt and its continuation, which by default starts a new line."""
     run = TrainedModel.open(folder)
-    if run.encoding.kind != "text":
+    if not run.encoding.is_language:
         raise ValueError(f"{folder} was not trained on text, so it cannot write any. Use jaxnet predict.")
+    write = partial(
+        jn.models.sample, run.model, run.params, length=length, key=seed, temperature=temperature, top_k=top_k
+    )
+    if tokenize := run.tokenize:
+        if not prompt:
+            raise ValueError(f"{folder} was trained to answer. Give it something to answer with --prompt.")
+        asked = tokenize.chat(prompt) if template_of(tokenize.files) else tokenize.encode(prompt)
+        return tokenize.decode(write(asked, stop=tokenize.stop)[len(asked) :], special=False)
     alphabet = run.encoding.classes
     start = text.encode(alphabet, prompt or ("\n" if "\n" in alphabet else alphabet[0]))
-    tokens = jn.models.sample(run.model, run.params, start, length, key=seed, temperature=temperature, top_k=top_k)
-    return text.decode(alphabet, tokens if prompt else tokens[1:])
+    return text.decode(alphabet, write(start)[0 if prompt else 1 :])
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

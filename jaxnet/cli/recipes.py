@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import jax
 import optax
 
-from jaxnet.cli.networks import suitable_models
-from jaxnet.datasets import Data
+from jaxnet import models, nn
+from jaxnet.cli.networks import BUILT_IN, suitable_models
+from jaxnet.datasets import Data, Encoding
 from jaxnet.pipeline import Dataset
 
 
@@ -20,9 +21,12 @@ class Recipe:
     least_epochs: int
     steps: int
     weight_decay: float = 0.1
+    most_epochs: int = 40
+    body_rate: float = 1.0  # that of all but the head, as a share of the learning rate
 
 
 _RECIPES = {
+    "ensemble": Recipe(128, 3e-3, 10, 2000, most_epochs=100),
     "linear": Recipe(200, 5e-2, 5, 2000, weight_decay=0.0),
     "mlp": Recipe(200, 6e-3, 8, 2000),
     "lenet": Recipe(100, 6e-3, 6, 2000),
@@ -33,9 +37,13 @@ _RECIPES = {
     "gpt": Recipe(16, 2e-3, 2, 500),
     "lstm": Recipe(32, 1e-2, 4, 500),
 }
+_TUNING = {  # of a published model, by the kind of data
+    "images": Recipe(16, 3e-3, 3, 55, weight_decay=0.01, most_epochs=10, body_rate=0.03),
+    "table": Recipe(16, 1e-4, 3, 150, weight_decay=0.01, most_epochs=10),
+    "answers": Recipe(4, 1e-3, 2, 60, weight_decay=0.0, most_epochs=10),
+}
 FORMAT = 2
 """Of new run folders. A run keeps its format, and is built and trained as runs of that format were."""
-_MOST_EPOCHS = 40
 _SGD_FACTOR = 15
 
 
@@ -51,6 +59,11 @@ class Settings:
     seed: int
     precision: str
     format: int = FORMAT
+
+    @property
+    def published(self) -> bool:
+        """Whether the model comes from the hub or from a folder."""
+        return self.model not in BUILT_IN
 
     def __str__(self) -> str:
         return (
@@ -69,16 +82,17 @@ class Settings:
         optimizer: str,
         seed: int,
         precision: str,
+        published: bool = False,
     ) -> "Settings":
         """Choose whatever is None by the kind and the size of the data."""
-        models = suitable_models(data.encoding)
-        model = models[0] if model is None else model.lower()
-        if model not in models:
+        names = suitable_models(data.encoding)
+        model = names[0] if model is None else model if published else model.lower()
+        if not published and model not in names:
             raise ValueError(
                 f"--model {model} is not one for {data.name} ({data.encoding.kind} of shape {data.encoding.shape}). "
-                f"Choose from {', '.join(models)}."
+                f"Choose from {', '.join(names)}. A model on the Hugging Face hub is named OWNER/NAME."
             )
-        recipe = _RECIPES[model]
+        recipe = _recipe(model, data.encoding)
         if learning_rate is None:
             learning_rate = recipe.learning_rate * (_SGD_FACTOR if optimizer == "sgd" else 1)
         if not 0 < learning_rate < math.inf:
@@ -87,13 +101,19 @@ class Settings:
             batch_size = min(recipe.batch_size, _batch_size_for(len(data.train)))
         batch_size = min(batch_size, len(data.train))
         if epochs is None:
-            epochs = min(
-                max(round(recipe.steps / len(training_batches(data, batch_size))), recipe.least_epochs), _MOST_EPOCHS
-            )
+            epochs = round(recipe.steps / len(training_batches(data, batch_size)))
+            epochs = min(max(epochs, recipe.least_epochs), recipe.most_epochs)
         return cls(model, epochs, batch_size, learning_rate, optimizer, seed, precision)
 
-    def optax_optimizer(self, steps: int) -> optax.GradientTransformation:
+    def optax_optimizer(self, steps: int, encoding: Encoding) -> optax.GradientTransformation:
         """Make the optimiser, with a rate that rises over the first tenth of the steps and then falls to zero."""
+        recipe = _recipe(self.model, encoding)
+        optimizer = self._at_one_rate(steps, recipe.weight_decay)
+        if recipe.body_rate == 1:
+            return optimizer
+        return optax.chain(optimizer, optax.masked(optax.scale(recipe.body_rate), _body))
+
+    def _at_one_rate(self, steps: int, weight_decay: float) -> optax.GradientTransformation:
         warmup, peak = steps // 10, self.learning_rate
         rise, fall = optax.linear_schedule(peak / 25, peak, warmup), optax.linear_schedule(peak, 0, steps - warmup)
         rate = optax.join_schedules([rise, fall], [warmup]) if warmup else fall
@@ -103,15 +123,30 @@ class Settings:
             return optax.rmsprop(rate)
         if self.optimizer == "adam":
             return optax.adam(rate, b2=0.99)
-        return optax.adamw(rate, b2=0.99, weight_decay=_RECIPES[self.model].weight_decay, mask=_matrices)
+        return optax.adamw(rate, b2=0.99, weight_decay=weight_decay, mask=_matrices)
 
 
 def training_batches(data: Data, batch_size: int, seed: int = 0) -> Dataset:
     """Batch an epoch. A text's windows overlap, so its epoch is a fresh draw of as many characters as it has."""
     shuffled = data.train.shuffle(seed=seed)
+    if isinstance(data.arrays["train"][0], nn.Padded):  # A short last batch would be slow to compile.
+        return trimmed(shuffled.batch(batch_size, drop_remainder=True))
     if data.encoding.kind != "text":
         return shuffled.batch(batch_size)
     return shuffled.repeat().batch(batch_size).take(math.ceil(len(data.train) / (batch_size * data.encoding.shape[0])))
+
+
+def trimmed(batches: Dataset) -> Dataset:
+    """Cut each batch of tokens and targets down to the length that its own texts need."""
+    return batches.map(lambda x, y: (models.trim(x), y))
+
+
+def _recipe(model: str, encoding: Encoding) -> Recipe:
+    return _RECIPES.get(model) or _TUNING[encoding.kind]
+
+
+def _body(params: dict[str, optax.Params]) -> dict[str, bool]:
+    return {name: name != "head" for name in params}
 
 
 def _batch_size_for(examples: int) -> int:

@@ -20,11 +20,13 @@ from jaxnet.cli.networks import build, example_input
 from jaxnet.cli.recipes import FORMAT, Settings
 from jaxnet.datasets import Data, Encoding
 from jaxnet.datasets.tables.delimited import name_key
-from jaxnet.tree import PyTree
+from jaxnet.tree import PyTree, pick
 
 VALIDATION = 0.1
 CONFIG, MODEL, METRICS, CHECKPOINTS = "config.json", "model.safetensors", "metrics.json", "checkpoints"
-_RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", "curves.png", "confusion.png", "mistakes.png")
+PRETRAINED = "pretrained"
+_RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", f"{PRETRAINED}/*")
+_RESULTS += ("curves.png", "confusion.png", "mistakes.png")
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,29 @@ class TrainedModel:
     model: jn.nn.Layer
     params: PyTree
     buffers: PyTree
+    tokenize: jn.models.Tokenizer | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "TrainedModel":
         settings, encoding = _read_config(folder)
         if not (folder / MODEL).exists():
             raise FileNotFoundError(f"{folder} has no {MODEL} yet. To finish the run, repeat its jaxnet train command.")
-        model, x = build(settings.model, encoding), example_input(encoding)
+        x = example_input(encoding)
+        if settings.published:
+            tuned, params = jn.models.pretrained(folder / PRETRAINED)
+            if encoding.kind == "images":
+                return cls(encoding, tuned, params, tuned.init_buffers(x))
+            return cls(encoding, tuned, params, None, jn.models.tokenizer(folder / PRETRAINED))
+        model = build(settings.model, encoding)
         like = jax.eval_shape(lambda: {"params": model.init(jax.random.key(0), x), "buffers": model.init_buffers(x)})
         return cls(encoding, model, **jn.load(folder / MODEL, like))
+
+    def save(self, folder: Path, settings: Settings) -> None:
+        """Write the weights. A published model also goes whole into a folder, with any adapters merged."""
+        if settings.published:
+            jn.models.save_pretrained(folder / PRETRAINED, *jn.nn.merge_lora(self.model, self.params), self.buffers)
+        params = pick(self.params, "*/lora_*") if self.encoding.kind == "answers" else self.params
+        jn.save(folder / MODEL, {"params": params, "buffers": self.buffers})
 
 
 def config_of(data: Data, settings: Settings) -> dict[str, Any]:
@@ -60,6 +76,15 @@ def identity(settings: Settings, encoding: Encoding) -> dict[str, Any]:
     return {"--target": (encoding.target or "").casefold(), "--task": encoding.task, "data": encoding.checksum, **flags}
 
 
+def model_in(folder: Path | None) -> str | None:
+    """Name the model of the run that a folder holds."""
+    return _read_config(folder)[0].model if folder and _has_begun(folder) else None
+
+
+def _has_begun(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and _results(folder) != [Path(CONFIG)]
+
+
 def older_run(
     folder: Path | None, source: str, reading: dict[str, Any], flags: dict[str, Any]
 ) -> tuple[Data, Settings] | None:
@@ -67,7 +92,7 @@ def older_run(
 
     The data is read as the run read it, and the run's own settings stand in for the `flags` that are None.
     """
-    if folder is None or not (folder / CONFIG).exists() or _results(folder) == [Path(CONFIG)]:
+    if folder is None or not _has_begun(folder):
         return None
     settings, encoding = _read_config(folder)
     if settings.format == FORMAT:
@@ -95,19 +120,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def new_folder(data: Data, settings: Settings) -> Path:
     """Make a folder under `runs/` that no run has used, and agree on it with the other hosts."""
-    name = re.sub(r"\W+", "-", Path(data.name).absolute().stem, flags=re.ASCII).strip("-")[:40] or "data"
+    names = Path(data.name).absolute().stem, Path(settings.model).name
+    name = "-".join(re.sub(r"\W+", "-", each, flags=re.ASCII).strip("-")[:40] or "data" for each in names)
     number = 0
     if jax.process_index() == 0:
         for number in itertools.count(1):
             try:
-                Path(f"runs/{name}-{settings.model}-{number}").mkdir(parents=True)
+                Path(f"runs/{name}-{number}").mkdir(parents=True)
                 break
             except FileExistsError:
                 if not Path("runs").is_dir():
                     raise
     if jax.process_count() > 1:
         number = int(multihost_utils.broadcast_one_to_all(np.int32(number)))
-    return Path(f"runs/{name}-{settings.model}-{number}")
+    return Path(f"runs/{name}-{number}")
 
 
 @contextmanager

@@ -2,18 +2,26 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxnet as jn
-from jaxnet.cli import hardware, pictures, runs, scoring
+from jaxnet.cli import hardware, networks, pictures, pretrained, runs, scoring
+from jaxnet.cli.ensembles import MEMBERS, Ensemble
 from jaxnet.cli.hardware import say
-from jaxnet.cli.networks import build, example_input
+from jaxnet.cli.networks import Start
 from jaxnet.cli.recipes import Settings, training_batches
 from jaxnet.datasets import Data
 from jaxnet.devices.hosts import largest_on_any_host, leaving_if_a_host_is_lost, on_every_host
+from jaxnet.tree import PyTree
+
+# No run ends early, since a falling rate often brings its best state last.
+_KEEP_THE_BEST = jn.EarlyStopping(patience=10**9)
 
 
 def train(
@@ -21,57 +29,88 @@ def train(
 ) -> None:
     """Train or resume a run, test it once, and leave its weights, scores and pictures in its folder."""
     _check_classes(data)
-    model, x = build(settings.model, data.encoding), example_input(data.encoding)
-    params, buffers = jax.jit(lambda key: (model.init(key, x), model.init_buffers(x)))(jax.random.key(settings.seed))
-    objective = scoring.objective(model, data.encoding)
-    batches = training_batches(data, settings.batch_size, settings.seed)
+    start = (pretrained if settings.published else networks).start(settings.model, data.encoding, settings.seed)
     folder = out or runs.new_folder(data, settings)
     with runs.claimed(folder, data, settings), leaving_if_a_host_is_lost():
-        count = sum(leaf.size for leaf in jax.tree.leaves(params))
+        count = sum(leaf.size for leaf in jax.tree.leaves(start.params))
         say(f"Device: {hardware.in_brief(devices)}", f"Data: {data}", *data.notes)
-        say(f"Model: {settings.model}, {count:,} parameters", f"Training: {settings}", f"Run: {folder}")
+        say(f"Model: {'pretrained ' * settings.published}{settings.model}, {count:,} parameters")
+        say(f"Training: {settings}", f"Run: {folder}")
         began = time.perf_counter()
-        try:
-            state, history = jn.fit(
-                objective,
-                params,
-                settings.optax_optimizer(settings.epochs * len(batches)),
-                batches,
-                epochs=settings.epochs,
-                validation=scoring.in_batches(data, "validation"),
-                buffers=buffers,
-                seed=settings.seed,
-                checkpoint=jn.Checkpoints(
-                    folder / runs.CHECKPOINTS, save_every, identity=runs.identity(settings, data.encoding)
-                ),
-                precision=settings.precision,
-                devices=devices,
-                fsdp=fsdp,
-            )
-        except jn.Interrupted:
-            print(f"\nStopped and saved. To go on, repeat the command with --out {folder}", file=sys.stderr)
-            raise
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise MemoryError("The device is out of memory. Lower --batch-size or --size, or add --fsdp.") from error
-        seconds = time.perf_counter() - began
-        scores = scoring.test_scores(objective, state, data, devices)
-        weights = jax.device_get(on_every_host({"params": state.params, "buffers": state.buffers}))
+        batches = training_batches(data, settings.batch_size, settings.seed)
+        optimizer = settings.optax_optimizer(settings.epochs * len(batches), data.encoding)
+        identity = runs.identity(settings, data.encoding)
+        options: dict[str, Any] = {
+            "batches": batches,
+            "epochs": settings.epochs,
+            "validation": scoring.in_batches(data, "validation"),
+            "checkpoint": jn.Checkpoints(folder / runs.CHECKPOINTS, save_every, identity=identity),
+            "early_stopping": _KEEP_THE_BEST if settings.format > 1 else None,
+            "precision": settings.precision,
+            "devices": devices,
+        }
+        with _explaining_stops(folder):
+            if isinstance(start.model, Ensemble):
+                weights, history, epochs = _sweep(start.model.member, optimizer, data, settings.seed, options)
+            else:
+                weights, history, epochs = _fit(start, optimizer, data, options | {"seed": settings.seed, "fsdp": fsdp})
+        facts = {"kept_epochs": epochs, "train_seconds": time.perf_counter() - began, "history": history}
+        if settings.format > 1:
+            say(f"Kept the weights with the best val_loss, of epoch{'s' * (len(epochs) > 1)} {str(epochs)[1:-1]}.")
+        scores, outputs = scoring.test(runs.TrainedModel(data.encoding, start.model, **weights), data, devices)
+        run = runs.TrainedModel(data.encoding, start.model, **jax.device_get(on_every_host(weights)))
         if jax.process_index() == 0:
-            jn.save(folder / runs.MODEL, weights)
+            run.save(folder, settings)
             runs.write_json(folder / runs.CONFIG, runs.config_of(data, settings))
-            outputs = scoring.test_outputs(runs.TrainedModel(data.encoding, model, **weights), data)
             beside = scoring.context(data, outputs)
-            runs.write_json(folder / runs.METRICS, {**scores, **beside, "train_seconds": seconds, "history": history})
+            runs.write_json(folder / runs.METRICS, scores | beside | facts)
             say(*scoring.report(scores, beside))
             pictures.draw(folder, history, outputs, data)
         if jax.process_count() > 1:
             largest_on_any_host(0)  # no host ends well before the first has written
 
 
+def _fit(start: Start, optimizer: Any, data: Data, options: dict[str, Any]) -> tuple[PyTree, jn.History, list[int]]:
+    objective = scoring.objective(start.model, data.encoding)
+    objective = jn.augmented(objective, start.augmentation) if start.augmentation else objective
+    state, history = jn.fit(objective, start.params, optimizer, buffers=start.buffers, freeze=start.frozen, **options)
+    epoch = int(state.step) // len(options["batches"])
+    return {"params": state.params, "buffers": state.buffers}, history, [epoch]
+
+
+def _sweep(
+    member: jn.nn.Layer, optimizer: Any, data: Data, seed: int, options: dict[str, Any]
+) -> tuple[PyTree, jn.History, list[int]]:
+    """Train an ensemble's members. The history is their mean."""
+    objective, x = scoring.objective(member, data.encoding), networks.example_input(data.encoding)
+    seeds = np.random.SeedSequence(seed).generate_state(MEMBERS) >> 1
+    if any(options["checkpoint"].folder.glob("*/step-*")):
+        say("Resuming.")
+    members = jn.sweep(lambda key: (objective, member.init(key, x), optimizer), seeds=seeds.tolist(), **options)
+    if causes := [run.diverged for run in members if run.diverged]:
+        raise jn.Diverged(causes[0])
+    params = jax.tree.map(lambda *leaves: np.stack(leaves), *(run.state.params for run in members))
+    first = members[0].history
+    means = {name: np.mean([run.history[name] for run in members], axis=0).tolist() for name in first}
+    history = jn.History(means | {"epoch": first["epoch"], "step": first["step"]})
+    return {"params": params, "buffers": {}}, history, [run.scores["epoch"] for run in members]
+
+
+@contextmanager
+def _explaining_stops(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except jn.Interrupted:
+        print(f"\nStopped and saved. To go on, repeat the command with --out {folder}", file=sys.stderr)
+        raise
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError("The device is out of memory. Lower --batch-size or --size, or add --fsdp.") from error
+
+
 def _check_classes(data: Data) -> None:
-    if data.task == "regression" or data.encoding.kind == "text":
+    if data.task == "regression" or data.encoding.is_language:
         return
     seen = np.concatenate([data.arrays[part][1] for part in ("train", "validation")]).astype(int)
     if seen.min() == seen.max():

@@ -17,7 +17,7 @@ from jaxnet.dtypes import Task, as_features, as_labels
 class Encoding:
     """All that is needed to repeat the preprocessing of a data set. It survives JSON through `to_dict`."""
 
-    kind: Literal["images", "arrays", "table", "text"]
+    kind: Literal["images", "arrays", "table", "text", "answers"]
     shape: tuple[int, ...]  # of one input
     task: Task
     classes: tuple[str, ...] = ()  # in the order of their ids; for a text, its characters
@@ -43,6 +43,11 @@ class Encoding:
     def outputs(self) -> int:
         """The number of values that a model must give per example."""
         return len(self.classes) if self.task == "multiclass" else int(np.size(self.target_mean))
+
+    @property
+    def is_language(self) -> bool:
+        """Whether each target is the next token."""
+        return self.kind in ("text", "answers")
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields, for JSON."""

@@ -46,10 +46,11 @@ class Data:
     _rows: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        is_text = self.encoding.kind == "text"
-        sizes = ", ".join(f"{len(part if is_text else part[0]):,} {name}" for name, part in self.arrays.items())
+        is_text = self.encoding.is_language
+        sizes = ", ".join(f"{len(part if is_text else part[1]):,} {name}" for name, part in self.arrays.items())
         if is_text:
-            return f"{self.name}: text of {len(self.classes)} distinct characters; {sizes}"
+            what = f"text of {len(self.classes)} distinct characters" if self.classes else "tokens of answers"
+            return f"{self.name}: {what}; {sizes}"
         task = f"{self.task}, {len(self.classes)} classes" if self.classes else self.task
         return f"{self.name}: {self.encoding.kind} of shape {self.encoding.shape}; {sizes}; task {task}"
 

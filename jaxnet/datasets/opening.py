@@ -12,7 +12,7 @@ from jaxnet.datasets.examples import Examples
 from jaxnet.datasets.files import suffix
 from jaxnet.datasets.readers.cifar import find_cifar, read_cifar
 from jaxnet.datasets.readers.idx import find_idx_files, read_idx_folder
-from jaxnet.datasets.readers.images import read_image_folder
+from jaxnet.datasets.readers.images import read_image_folder, typical_side
 from jaxnet.datasets.readers.npz import read_npz
 from jaxnet.datasets.tables import parsing
 from jaxnet.datasets.tables.rows import read_table
@@ -29,7 +29,7 @@ def read(
     like: Encoding | None,
 ) -> Examples | Path:
     """Read labelled examples, or find a text."""
-    name = source.lower().replace("_", "-").replace("cifar-", "cifar") if isinstance(source, str) else ""
+    name = _as_name(source)
     path = None if name == "digits" else named.locate(name) if name in named.NAMES else existing(source)
     kind = "digits" if path is None else _kind(path, has_target=target is not None or header is not None)
     if like is None and target is not None and kind != "table":
@@ -61,6 +61,17 @@ def read(
     if name in named.DOWNLOADS and named.DOWNLOADS[name].classes:
         return dataclasses.replace(examples, classes=named.DOWNLOADS[name].classes)
     return examples
+
+
+def usual_side(source: str) -> int:
+    """Return the shorter side of a folder's images as they are stored, and 0 for any other source."""
+    if _as_name(source) in named.NAMES or not (path := existing(source)).is_dir() or _kind(path, False) != "images":
+        return 0
+    return typical_side(path)
+
+
+def _as_name(source: str | os.PathLike[str]) -> str:
+    return source.lower().replace("_", "-").replace("cifar-", "cifar") if isinstance(source, str) else ""
 
 
 def existing(source: str | os.PathLike[str]) -> Path:

@@ -37,6 +37,15 @@ def read_image_folder(
     return Examples(parts, task="multiclass", notes=notes, facts={"depth": depth})
 
 
+def typical_side(folder: Path) -> int:
+    """Return the median of the shorter sides of some training images."""
+    paths, sides = list(labelled_parts(folder, [])["train"]), []
+    for path in paths[:: len(paths) // 50 + 1]:
+        with _opened(path) as image:
+            sides.append(min(image.size))
+    return statistics.median_high(sides)
+
+
 def read_images(paths: Sequence[Path], shape: Sequence[int], depth: int = 16) -> np.ndarray:
     """Decode image files into one uint8 array of `(len(paths), *shape)`. Wide pixels have `depth` bits."""
     if len(shape) != 3 or shape[2] not in (1, 3):

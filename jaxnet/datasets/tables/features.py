@@ -12,10 +12,12 @@ from jaxnet.datasets.tables.parsing import find_columns
 
 MAX_CATEGORIES = 200
 _LEAST_LIMIT = 10.0  # standard deviations
+_PIECES, _MOST_PIECES = 16, 1024  # between the quantiles of one column, and of all
 
 type Column = dict[str, Any]
 """A `name`, and by the column's kind: `categories`; `terms` and `weights`; or a `mean`, `scale` and `limit`, to which
-dates add their `order` and `calendar`. With `empty`, a last feature tells whether the cell is empty."""
+dates add their `order` and `calendar`. With `empty`, a last feature tells whether the cell is empty.
+`quantiles` are those of the standardised value, for a model that cuts it into pieces."""
 
 
 def kind_of(column: Column) -> str:
@@ -50,6 +52,7 @@ def comparable(cells: Cells, at: int, column: Column) -> np.ndarray:
 def fit_columns(cells: Cells, columns: list[Column], rows: np.ndarray, notes: list[str]) -> list[Column]:
     """Add to each column what the training `rows` show of it."""
     fitted = []
+    pieces = min(_PIECES, _MOST_PIECES // max(sum(kind_of(column) in ("number", "dates") for column in columns), 1))
     for at, column in placed(cells, columns):
         is_text = kind_of(column) in ("categories", "text")
         values = (cells.text(at) if is_text else comparable(cells, at, column))[rows]
@@ -69,6 +72,9 @@ def fit_columns(cells: Cells, columns: list[Column], rows: np.ndarray, notes: li
             mean, scale = standard_scale(values)
             limit = max(_LEAST_LIMIT, np.abs(values - mean).max() / scale) if np.ptp(values) else 0.0
             column |= {"mean": mean, "scale": scale, "limit": float(limit)}
+            quantiles = np.quantile((values - mean) / scale, np.linspace(0, 1, pieces + 1), method="nearest")
+            quantiles = np.unique(quantiles.round(5).astype(np.float32))
+            column |= {"quantiles": quantiles.tolist()} if len(quantiles) > 2 else {}
             column |= {"calendar": dates.cycles_in(values)} if kind_of(column) == "dates" else {}
         fitted.append(column)
     return fitted
