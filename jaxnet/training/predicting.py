@@ -1,6 +1,7 @@
 """A model's outputs for many inputs."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxnet.batches import as_arrays, first_sizes
 from jaxnet.devices.placement import Devices, placed
 from jaxnet.engine.state import weights_of
 from jaxnet.errors import positive_int
-from jaxnet.programs.fixed import first_like, made_of
+from jaxnet.programs.fixed import is_fixed, made_of
 from jaxnet.reports.averages import Collected, Mean
 from jaxnet.training.evaluation import Evaluator
 from jaxnet.training.objective import Objective, Result
@@ -38,7 +39,7 @@ def predict(
         state: A `TrainState`, `Weights`, or params with `buffers` if the model has any.
         x: An array, a tuple or dict of arrays, or batches: a `Dataset` of `x` or of `(x, y)`, or a loader of `(x, y)`.
             Batches that the model could take either whole or as `(x, y)` are refused.
-        batch_size: For arrays; by default it suits the size of an example.
+        batch_size: For arrays; by default it suits the size of an example. A model that mixes rows needs `len(x)`.
         buffers: Take the place of the state's.
         devices: As for `fit`.
     """
@@ -59,17 +60,23 @@ def predict(
         metrics = {"loss": Mean(0.0, 1.0), "outputs": Collected((outputs,), lambda joined: joined)}
         return jax.numpy.zeros(()), (buffers, metrics)
 
-    with placed(devices, state) as placement:
-        kept = not in_batches and placement.own is None and first_like(made_of(fn, model)) is not None
+    def joined(kept: bool) -> PyTree:
         batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size, kept)
-        apply = placement.with_own_axes(apply, weights_of(state)[0], batch_at=2)
         if kept and (found := by_shortcut(fn, weights_of(state, buffers), batches, len(batches), placement)):
             outputs = jax.tree.map(lambda *parts: np.concatenate(parts), *(one["outputs"].rows[0] for one, _ in found))
         else:
             evaluator = Evaluator(Objective(fn), batches, placement, "x")
             evaluator.feed.require_batches()
             outputs = evaluator(state, buffers)["outputs"]
-    return jax.tree.map(lambda leaf: leaf[:rows], outputs)
+        return jax.tree.map(lambda leaf: leaf[:rows], outputs)
+
+    made_of(fn, model)
+    with placed(devices, state) as placement:
+        apply = placement.with_own_axes(apply, weights_of(state)[0], batch_at=2)
+        if not in_batches and placement.own is None and is_fixed(model):
+            with suppress(Exception):  # An error is to name the caller's own rows, not a batch that was filled up.
+                return joined(kept=True)
+        return joined(kept=False)
 
 
 def _takes_first(run: Callable[[PyTree], PyTree], batch: PyTree) -> bool:

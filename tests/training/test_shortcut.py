@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -56,6 +58,36 @@ def test_users_code_is_traced_anew(toy, monkeypatch):
         np.testing.assert_allclose(jn.predict(model, {}, x), scale * x)
         for objective in (in_model, in_loss):
             assert jn.evaluate(objective, {}, [(x, 0 * x)])["loss"] == pytest.approx(np.mean((scale * x) ** 2))
+
+
+def test_users_code_within_a_pytree_is_traced_anew(toy, monkeypatch):
+    model = nn.Sequential(jax.tree_util.Partial(scaled))
+    for scale in (1.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        np.testing.assert_allclose(jn.predict(model, {}, toy.x[:4]), scale * toy.x[:4])
+
+
+def test_settings_count_by_their_values_at_the_call(toy, traces):
+    def objective(weights):
+        return jn.supervised(nn.Sequential(), partial(jn.losses.cross_entropy, class_weights=weights))
+
+    def check(objective, weights, rows):
+        x, y = toy.x[:rows], toy.y[:rows]
+        expected = np.average(-log_softmax(x, 1)[np.arange(rows), y], weights=np.array(weights)[y])
+        assert jn.evaluate(objective, {}, [(x, y)])["loss"] == pytest.approx(expected, rel=1e-5)
+
+    check(first := objective(changing := [1.0] * 4), [1, 1, 1, 1], 20)
+    changing[0] = 9.0
+    check(first, [9, 1, 1, 1], 20)
+    check(objective([1.0] * 4), [1, 1, 1, 1], 30)
+    traces.clear()
+    check(objective([1.0] * 4), [1, 1, 1, 1], 30)
+    assert not traces
+
+
+def test_an_error_names_the_callers_own_shape():
+    with pytest.raises(ValueError, match=r"3 rows of x gave outputs of shapes \[\(6,\)\]"):
+        jn.predict(nn.Sequential(jax.numpy.ravel), {}, np.ones((3, 2), np.float32))
 
 
 def test_an_id_outside_the_table_is_still_explained():
