@@ -1,7 +1,9 @@
 """Metrics that are a formula of several means, such as F1. The means cover all batches before the formula applies."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jaxnet.dtypes import widened
 from jaxnet.targets import class_labels, class_probabilities, paired_binary
 
 _AVERAGES = ("binary", "macro", "micro", "weighted", "none")
+_adding_up = ContextVar("adding_up", default=False)
 
 
 @jax.tree_util.register_dataclass
@@ -30,10 +33,26 @@ class Tallied:
 
     tally: Callable[..., Tally]
 
-    def __call__(self, outputs: ArrayLike, targets: ArrayLike, **options: Any) -> jax.Array:
+    def __call__(self, outputs: ArrayLike, targets: ArrayLike, **options: Any) -> Any:
         tally = self.tally(outputs, targets, **options)
+        if _adding_up.get():
+            return tally
         weights = tally.weights.ravel()
         return finished(tally.formula, jnp.average(tally.terms.reshape(len(weights), -1), 0, weights))
+
+
+def tallying(measure: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the measure such that a `Tallied` gives its `Tally`, also from within a user's own function."""
+
+    @wraps(getattr(measure, "func", measure), ["__module__"], [])
+    def tallied(outputs: Any, targets: Any) -> Any:
+        token = _adding_up.set(True)
+        try:
+            return measure(outputs, targets)
+        finally:
+            _adding_up.reset(token)
+
+    return tallied
 
 
 def finished(formula: str, means: Any) -> Any:

@@ -107,3 +107,10 @@ def test_pos_weight_multiplies_the_positive_term():
     np.testing.assert_allclose(jn.losses.binary_cross_entropy(logits, y, pos_weight=weight), expected, 1e-5)
     with pytest.raises(ValueError, match="an example has 2 logits"):
         jn.losses.binary_cross_entropy(logits, y, pos_weight=np.ones(50))
+
+
+def test_a_metric_within_a_users_function_still_covers_the_whole_set():
+    own = {"f1": lambda outputs, y: jn.metrics.f1(-outputs[:, :4], y, average=None)}
+    batches = jn.Dataset.from_arrays((LOGITS, LABELS)).batch(10)
+    found = jn.evaluate(jn.supervised(SAME, jn.losses.cross_entropy, own), {}, batches)
+    np.testing.assert_allclose(found["f1"], sk.f1_score(LABELS, LOGITS[:, :4].argmin(1), average=None), rtol=1e-6)

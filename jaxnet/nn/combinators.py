@@ -16,7 +16,7 @@ from jaxnet.nn.core.stepwise import Call
 from jaxnet.nn.core.unaware import run_function
 from jaxnet.nn.fusing import fused
 from jaxnet.nn.postponing import postponing
-from jaxnet.tree import PyTree
+from jaxnet.tree import PyTree, joined
 
 
 class Sequential(Container):
@@ -38,9 +38,15 @@ class Sequential(Container):
         return x
 
     def forward_with_masks(self, params: PyTree, buffers: PyTree, x: PyTree, *, key: Key, train: bool) -> PyTree:
-        plain = type(self).combine is Sequential.combine and type(self).forward is Container.forward
-        model = altered(self, children=postponing(self.children)) if plain else self
-        return run_model(model, params, buffers, x, key, train)
+        return run_model(self._postponing(""), params, buffers, x, key, train)
+
+    def _postponing(self, path: str) -> Container:
+        if type(self).combine is not Sequential.combine or type(self).forward is not Container.forward:
+            return self
+        match self.children:
+            case (*before, (name, Sequential() as last)):
+                return altered(self, children=(*before, (name, last._postponing(joined(path, name)))))
+        return altered(self, children=postponing(self.children, path))
 
     def _fused(self) -> Container:
         if type(self).combine is not Sequential.combine:

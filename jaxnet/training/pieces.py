@@ -16,16 +16,19 @@ from jaxnet.tree import PyTree
 
 _PIECES = 8
 _LOGITS_IN_A_PIECE = 2**24
+_ENOUGH_ROWS = 512
 
 
 def scored_in_pieces(
     logits: Postponed, y: PyTree, given: Any, scorers: Iterable[Scorer], means: Callable[..., PyTree]
 ) -> PyTree | None:
-    """Return `means(logits, y, given)`, or None if the scorers are not shown to treat each step alone.
+    """Return `means(logits, y, given)`, or None if there are few tokens or the scorers may not treat each alone.
 
     That is a tree of `Mean`, of which the first is the loss.
     """
     batch, steps, width = split_masks(logits.features)[0].shape
+    if batch * steps < min(width, 2 * _ENOUGH_ROWS):
+        return None
     if any(jnp.shape(leaf)[:2] != (batch, steps) for leaf in jax.tree.leaves(y)):
         return None
     like = jax.eval_shape(lambda: split_masks(logits.finish(logits.features))[0])
@@ -56,7 +59,7 @@ def scored_in_pieces(
 def _steps_in_a_piece(batch: int, steps: int, width: int, vocabulary: int) -> int:
     # Each piece adds to the whole of the kernel's gradient, which has `width` rows. Much smaller pieces would be slow.
     ample = max(_LOGITS_IN_A_PIECE // vocabulary, 4 * width)
-    most = max(1, min(ample, max(batch * steps // _PIECES, width // 2)) // batch)
+    most = max(1, min(ample, max(batch * steps // _PIECES, min(width // 2, _ENOUGH_ROWS))) // batch)
     return next((size for size in range(most, most // 2, -1) if steps % size == 0), most)
 
 

@@ -11,7 +11,7 @@ from jaxnet.batches import first_sizes
 from jaxnet.metrics import Whole
 from jaxnet.programs.fixed import made_of
 from jaxnet.reports.averages import Collected, Mean, Pooled, Sum, plain_values
-from jaxnet.tallies import Tallied, Tally
+from jaxnet.tallies import Tally, tallying
 from jaxnet.targets import PerExample, Postponed
 from jaxnet.training.objective import Metrics, Objective, Result, check_names
 from jaxnet.training.padding import at_real_steps, split_masks, unless_padding_counts, without_padding
@@ -43,6 +43,7 @@ def supervised(model: Model, loss: Loss, metrics: Mapping[str, Measure | Whole] 
         raise TypeError("metrics must be a dict of names and functions, such as {'accuracy': jn.metrics.accuracy}.")
     measures = dict(metrics or {})
     check_names(measures, "loss", "step", "epoch")
+    scorers = {name: each if isinstance(each, Whole) else tallying(each) for name, each in measures.items()}
 
     def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Result:
         x, y, given = _parts(batch)
@@ -50,7 +51,7 @@ def supervised(model: Model, loss: Loss, metrics: Mapping[str, Measure | Whole] 
         if not isinstance(returned, tuple):
             raise TypeError(f"{type(model).__name__}.forward must end with `return output, buffers`.")
         (outputs, buffers), found = returned, None
-        used = {name: _tallying(each) for name, each in measures.items() if not (train and isinstance(each, Whole))}
+        used = {name: each for name, each in scorers.items() if not (train and isinstance(each, Whole))}
         scores = partial(_scores, loss, used, train)
         if isinstance(outputs, Postponed):
             if not any(isinstance(each, Whole) for each in used.values()):
@@ -60,7 +61,7 @@ def supervised(model: Model, loss: Loss, metrics: Mapping[str, Measure | Whole] 
         results = {**losses, "loss": losses.get("loss") or Sum.of(list(losses.values())), **measured}
         return plain_values(results["loss"]), (buffers, {name: _bare(each, batch) for name, each in results.items()})
 
-    made_of(fn, model, loss, *measures.items())
+    made_of(fn, model, loss, measures)
     return Objective(fn, lambda batch: model.init_buffers(_parts(batch)[0]), supervised=True, model=model)
 
 
@@ -101,12 +102,6 @@ def _scores(
     else:
         losses = {"loss": minimised("The loss", loss, terms)}
     return OrderedDict(losses), {name: measured(f"The metric {name!r}", each) for name, each in measures.items()}
-
-
-def _tallying(measure: Any) -> Scorer:
-    if isinstance(measure, partial) and isinstance(measure.func, Tallied):
-        return partial(measure.func.tally, **measure.keywords)
-    return measure.tally if isinstance(measure, Tallied) else measure
 
 
 def _term(loss: Scorer, name: str) -> Scorer:

@@ -1,6 +1,8 @@
 """The loss of a large vocabulary, which is worked out a few steps at a time."""
 
+import shutil
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +108,33 @@ def test_batches_above_and_below_the_limit_average_exactly(monkeypatch):
     report = jn.evaluate(jn.supervised(MODEL, ENTROPY, METRICS), PARAMS, [(X[:2], Y[:2]), (X[2:], Y[2:])])
     expected = float(entropies(PARAMS).mean())
     assert (report["loss"], report["perplexity"]) == pytest.approx((expected, np.exp(expected)), rel=1e-5)
+
+
+@slow
+def test_a_model_at_the_end_of_another_goes_in_pieces(early):
+    def ours(params):
+        return jn.supervised(nn.Masked(body=MODEL), ENTROPY)({"body": params}, {}, (X * MASK, Y), KEY, True)[0]
+
+    assert in_pieces(ours)
+    np.testing.assert_allclose(jax.jit(ours)(PARAMS), np.average(entropies(PARAMS), weights=X * MASK != 0), rtol=1e-5)
+
+
+@slow
+def test_a_frozen_head_wider_than_the_tokens_holds_less_than_the_logits():
+    objective = jn.supervised(nn.Sequential(head=Unembed(128_256)), ENTROPY)
+    x, kernel = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 2048, 4096), (128_256, 4096)))
+    slope = jax.grad(lambda x, kernel, y: objective({"head": {"kernel": kernel}}, {}, (x, y), KEY, True)[0])
+    memory = jax.jit(slope).lower(x, kernel, jax.ShapeDtypeStruct((1, 2048), np.int32)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2048 * 128_256 * 4
+
+
+@slow
+def test_a_run_that_was_saved_with_whole_logits_resumes(early, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "released/large-vocabulary", tmp_path / "run")
+    run = partial(jn.fit, jn.supervised(MODEL, ENTROPY), PARAMS, optax.sgd(0.1), [(X, Y)] * 4, steps=4)
+    state, history = run(checkpoint=tmp_path / "run")
+    assert history["step"] == [2, 4]
+    np.testing.assert_allclose(state.params["tokens"]["kernel"], run()[0].params["tokens"]["kernel"], atol=1e-5)
 
 
 def test_a_loss_that_mixes_steps_gets_the_whole_logits(early):
