@@ -1,6 +1,8 @@
 """Which of a score's values belong to the padding of a model's outputs."""
 
 import math
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -69,14 +71,19 @@ def unless_padding_counts(
 ) -> jax.Array:
     """Refuse a score that slices or sums time, if it changes when an example loses a padded step. `jit` gives NaN."""
     for mask in {id(mask): mask for mask in masks if mask is not None and values.shape[:2] != mask.shape}.values():
-        ends_early = ~mask[:, -1]
+        ends_early = ~jnp.asarray(mask)[:, -1]
         row = jnp.argmax(jnp.where(ends_early, mask.sum(1), -1))
+        totals, steps = partial(_totals, score, outputs, masks, mask, row), mask.shape[1]
         try:
-            whole, shorter = (_totals(score, outputs, masks, y, mask, row, mask.shape[1] - cut) for cut in (0, 1))
+            whole, shorter = totals(y, steps), totals(y, steps - 1)
         except Exception:  # It is tied to this batch's shape, so there is no telling.
             continue
+        # Terms of both signs may cancel, and leave only their rounding. With targets of one sign they show their size.
+        size = jnp.zeros(())
+        with suppress(ValueError):  # The score may take no negative targets.
+            size = jnp.nan_to_num(abs(totals(jax.tree.map(_negative, y), steps)), posinf=0)
         rounding = 2e-2 if any(map(is_short, jax.tree.leaves(outputs))) else 1e-4
-        counts = ends_early[row] & (abs(whole - shorter) > rounding * abs(whole) + 1e-6).any()
+        counts = ends_early[row] & (abs(whole - shorter) > rounding * (abs(whole) + size / 10) + 1e-6).any()
         if not isinstance(counts, jax.core.Tracer) and counts:
             raise OutOfRange(
                 f"{what} counts the padding, since it slices, flattens or sums the time axis. Return a value for each "
@@ -86,7 +93,11 @@ def unless_padding_counts(
     return values
 
 
-def _totals(score: Scorer, outputs: PyTree, masks: list[Any], y: PyTree, mask: Any, row: Any, steps: int) -> jax.Array:
+def _negative(x: Any) -> Any:
+    return -abs(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _totals(score: Scorer, outputs: PyTree, masks: list[Any], mask: Any, row: Any, y: PyTree, steps: int) -> jax.Array:
     """Score the first steps of one example, and return the weighted sum and the weight."""
 
     def cut(x: Any, has_steps: bool) -> Any:

@@ -305,3 +305,13 @@ def test_a_loss_over_time_is_refused_only_if_it_counts_the_padding(loss, expecte
             jn.evaluate(objective, params, batches)
     else:
         assert jn.evaluate(objective, params, batches)["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_a_sum_over_time_whose_terms_cancel_is_not_refused():
+    rng, mask = np.random.default_rng(0), np.arange(129) < np.array([[129], [124]])
+    x, advantages = rng.normal(size=(2, 129, 50)).astype(np.float32), rng.normal(size=(2000, 2, 129))
+    advantages = ((advantages - advantages.mean(2, where=mask, keepdims=True)) * mask).astype(np.float32)
+    objective = jn.supervised(nn.Sequential(), lambda o, y: (jax.nn.log_softmax(o)[..., 0] * y).sum(1))
+    found = jax.lax.map(lambda y: objective({}, {}, (nn.Padded(x, mask), y), KEY, True)[0], advantages)
+    np.testing.assert_allclose(found, (jax.nn.log_softmax(x)[..., 0] * advantages).sum(2).mean(1), atol=1e-3)
