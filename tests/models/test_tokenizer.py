@@ -191,6 +191,9 @@ def test_each_reply_in_a_whole_chat_counts(tmp_path):
     x, y, weights = next(iter(jn.models.answers([{"messages": chat}], gpt(tmp_path, chat_template=TEMPLATE)).batch(9)))
     assert real(*x) == [[6, 0, 4, 5, 7, 1, 4, 5, 6, 1, 4, 5, 7, 0]]
     assert (real(y, weights > 0), np.flatnonzero(weights).tolist()) == ([[1, 4, 0, 4]], [4, 5, 12, 13])
+    chat[1]["weight"] = 0
+    _, _, weights = next(iter(jn.models.answers([{"messages": chat}], gpt(tmp_path, chat_template=TEMPLATE)).batch(9)))
+    assert np.flatnonzero(weights).tolist() == [12, 13]
     with pytest.raises(ValueError, match=r"Record 0: .*nothing to learn"):
         jn.models.answers([{"messages": chat[:1]}], gpt(tmp_path, chat_template=TEMPLATE))
 

@@ -98,14 +98,18 @@ def _turns(tokenize: Tokenizer, record: Mapping[str, Any]) -> list[_Example]:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise TypeError(f"'messages' must be a list of objects with a role and a content, but is {messages!r:.80}.")
     examples: list[_Example] = []
-    for at in (at for at, message in enumerate(messages) if at and message.get("role") == "assistant"):
-        new = _example(tokenize, messages[:at], messages[at], tools)
+    for at, message in enumerate(messages):
+        if (weight := message.get("weight")) not in (None, 0, 1):
+            raise ValueError(f"a message's weight is 0 to leave it out of the loss, or 1, but not {weight!r}.")
+        if not at or message.get("role") != "assistant" or weight == 0:
+            continue
+        new = _example(tokenize, messages[:at], message, tools)
         if examples and [part[: len(examples[-1].inputs)] for part in new[:2]] == [*examples[-1][:2]]:
             earlier = examples.pop().counted
             new.counted[: len(earlier)] = earlier
         examples.append(new)
     if not examples:
-        raise ValueError("no message with the role 'assistant' follows another, so there is nothing to learn.")
+        raise ValueError("no reply with the role 'assistant' counts, so there is nothing to learn.")
     return examples
 
 
