@@ -8,6 +8,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet import nn
+from jaxnet.training.profiling import _layer_in
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 X, W = RNG.normal(size=(2, 4, 4)).astype(np.float32)
@@ -102,3 +103,8 @@ def test_a_profile_counts_products_and_finds_the_costly_layer():
     assert sum(cost.share for cost in found.layers) == pytest.approx(1)
     assert found.peak_bytes > 3 * 512 * 256 * 4
     assert int(state.step) == 0
+
+
+def test_the_body_of_a_loop_is_not_taken_for_a_layer_of_that_name():
+    names = ["jit(step)/jvp()/while/body/exp", "jit(step)/while/body/jvp(body)/head/dot_general"]
+    assert [_layer_in(name, {"body", "body/head"}) for name in names] == ["", "body/head"]

@@ -118,7 +118,7 @@ def _durations(program: str, run: Callable[[], Any]) -> list[tuple[str, int]]:
 
 def _layer_in(name: str, paths: Container[str]) -> str:
     """Find the path in a name such as `jit(step)/transpose(jvp(block_0))/checkpoint/mlp/jit(gelu)/tanh`."""
-    path = ""
-    for part in re.sub(r"jit\([^()]*\)|\w+\(|\)", "", name).split("/")[:-1]:
+    path = ""  # A loop's `body` is no layer of that name.
+    for part in re.sub(r"jit\([^()]*\)|\bwhile/(body|cond)\b|\w+\(|\)", "", name).split("/")[:-1]:
         path = joined(path, part) if part and joined(path, part) in paths else path
     return path
