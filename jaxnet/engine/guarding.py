@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
-from itertools import compress
+from itertools import batched, compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxnet.engine.diagnosis import losses_in, must_stay_finite
 from jaxnet.programs.repeating import with_repeat
 from jaxnet.programs.tracing import Trace, trace
 from jaxnet.reports.averages import by_name, counted_steps
 from jaxnet.tree import PyTree, named_leaves
+
+_NONE = 255
 
 
 def guarded(step: Trace, changes: Sequence[bool]) -> Trace:
@@ -23,17 +25,17 @@ def guarded(step: Trace, changes: Sequence[bool]) -> Trace:
     choose between the old state and a finished new one would keep both in memory.
     """
     groups, count = _watched(step.outputs[0], changes), len(changes)
+    owners, places = np.full(count, len(groups)), np.zeros(count, np.uint8)  # Where each leaf's flag will be.
+    for number, group in enumerate(groups):
+        owners[group], places[group] = number, range(len(group))
 
     def careful(*arguments: jax.Array) -> list[Any]:
         (results, again), old = with_repeat(step.jaxpr, arguments), arguments[:count]
         metrics = by_name(jax.tree.unflatten(jax.tree.structure(step.outputs), results)[1])
         bad_loss = jnp.array([~jnp.isfinite(loss).all() for loss in losses_in(metrics).values()]).any()
-        flags: dict[int, jax.Array] = {}
-        for group in groups:
-            finite = _finite([side[at] for side in (old, results) for at in group])
-            # Some leaves hold infinities on purpose, such as a best value so far.
-            flags |= zip(group, finite[: len(group)] & ~finite[len(group) :], strict=True)
-        broken = jnp.array([*(flags.get(at, False) for at in range(count)), bad_loss & counted_steps(metrics)])
+        found = [_first_broken([(old[at], results[at]) for at in group]) for group in groups]
+        flags = jnp.array([*found, _NONE], np.uint8)[owners] == places
+        broken = jnp.append(flags, bad_loss & counted_steps(metrics))
         kept = jax.lax.cond(broken.any(), lambda: [*compress(old, changes)], lambda: [*compress(again(), changes)])
         new = iter(kept)
         state = [next(new) if changing else leaf for changing, leaf in zip(changes, old, strict=True)]
@@ -49,13 +51,12 @@ def _watched(state: PyTree, changes: Sequence[bool]) -> list[list[int]]:
         if must_stay_finite(path) and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact):
             endings = (path.split("/", depth)[-1] for depth in range(1, path.count("/") + 1))
             groups[leaf.shape, next((ending for ending in endings if ending in params), None)].append(at)
-    return list(groups.values())
+    return [list(part) for group in groups.values() for part in batched(group, _NONE)]
 
 
-def _finite(arrays: list[jax.Array]) -> jax.Array:
-    # XLA fuses a reduction of several arrays with the arithmetic before it. For one alone, it stores that array first.
-    axes = tuple(range(1, arrays[0].ndim)) or tuple(range(arrays[0].ndim))  # Rows can go to different cores.
-    both = partial(jax.tree.map, jnp.logical_and)
-    return jnp.array(
-        [rows.all() for rows in jax.lax.reduce([*map(jnp.isfinite, arrays)], [True] * len(arrays), both, axes)]
-    )
+def _first_broken(pairs: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """Return the place of the first array that lost a finite value. Some hold infinities on purpose."""
+    place = jnp.array(_NONE, np.uint8)
+    for at, (old, new) in reversed(list(enumerate(pairs))):
+        place = jnp.where(jnp.isfinite(old) & ~jnp.isfinite(new), np.uint8(at), place)
+    return place.min(initial=_NONE)
