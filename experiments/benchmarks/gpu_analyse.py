@@ -29,9 +29,12 @@ from jaxnet.devices.placement import Placement
 from jaxnet.engine.blocks import BlockRunner
 from jaxnet.engine.feed import Block
 from jaxnet.ops import cuda
+from jaxnet.training.in_place import trainer_for
 
 KERNELS = {"fusion", "custom-call", "copy"}
-INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([a-z-]+)\((.*?)\)(?:,|$)", re.MULTILINE)
+INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([a-z-]+)\((.*?)\)(,.*|)$", re.MULTILINE)
+LLAMA = Workload("llama", (2048,), 8, "adamw", 1, 1)
+ANALYSED = MODELS | {"llama": lambda: jn.models.llama(49_152, 2048, 30, 9, 576, kv_heads=3, hidden=1536)}
 
 
 class Imagined(Placement):
@@ -45,16 +48,17 @@ def compiled(workload: Workload, placement: Imagined) -> jax.stages.Compiled:
     text, rows = len(workload.example) == 1, workload.batch
     x = jax.ShapeDtypeStruct((rows, *workload.example), np.int32 if text else np.float32)
     batch = x, x if text else jax.ShapeDtypeStruct((rows,), np.int32)
-    model, optimizer = MODELS[workload.name](), optimizer_for(workload)
+    model, optimizer = ANALYSED[workload.name](), optimizer_for(workload)
     state = jax.eval_shape(
         lambda: jn.TrainState.create(model.init(jax.random.key(0), x), optimizer, model.init_buffers(x))
     )
-    precision = "bfloat16" if workload.name in LARGE_WORKLOADS else "float32"
+    precision = "float32" if workload.name in WORKLOADS else "bfloat16"
     step = jn.make_step(jn.supervised(model, jn.losses.cross_entropy), optimizer, precision=precision)
     stack, stored = placement.put((jax.ShapeDtypeStruct((1024, rows), np.int32), batch))
     block = Block(1, batch, stack, stored, lambda stored, rows: jax.tree.map(lambda array: array[rows], stored))
     with mock.patch.object(cuda, "attention", lambda *_, **__: None):
-        return BlockRunner(step.with_weights, placement).prepare(placement.put(state), block).executable.result()
+        runner = BlockRunner(step.with_weights, placement, guard=trainer_for(step, state).in_place)
+        return runner.prepare(placement.put(state), block).executable.result()
 
 
 def size(shapes: str) -> int:
@@ -63,24 +67,31 @@ def size(shapes: str) -> int:
 
 
 def launches(text: str) -> Iterator[tuple[str, int]]:
-    """Yield each kernel or loop inside the loop over steps, with the bytes of its operands and results."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.DOTALL))
-    for name in re.findall(r"(?:body|condition)=%([^\s,]+)", text):
+    """Yield each kernel that one step launches, with the bytes of its operands and results, and each inner loop."""
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.DOTALL))
+
+    def within(name: str) -> Iterator[tuple[str, int]]:
         instructions = INSTRUCTION.findall(bodies[name])
-        shapes = {result: shape for result, shape, _, _ in instructions}
-        for _, shape, kind, operands in instructions:
+        shapes = {result: shape for result, shape, *_ in instructions}
+        for _, shape, kind, operands, settings in instructions:
             if kind in KERNELS:
-                yield (
-                    "kernel",
-                    size(shape) + sum(size(shapes[operand]) for operand in re.findall(r"%([^\s,]+)", operands)),
-                )
+                yield "kernel", size(shape) + sum(size(shapes[each]) for each in re.findall(r"%([^\s,]+)", operands))
             elif kind == "while":
                 yield "loop", 0
+                yield from turn(settings) * int(re.findall(r'known_trip_count":\{"n":"(\d+)', settings)[0])
+            elif kind == "conditional":  # The costlier branch is the one that updates the state.
+                branches = [name for name in re.findall(r"%[^\s,}]+", settings) if name in bodies]
+                yield from max((list(within(branch)) for branch in branches), key=len)
+
+    def turn(settings: str) -> list[tuple[str, int]]:
+        return [launch for name in re.findall(r"(?:body|condition)=(%[^\s,]+)", settings) for launch in within(name)]
+
+    yield from turn(next(settings for *_, kind, _, settings in INSTRUCTION.findall(bodies["ENTRY"]) if kind == "while"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    known = WORKLOADS | LARGE_WORKLOADS
+    known = WORKLOADS | LARGE_WORKLOADS | {"llama": LLAMA}
     parser.add_argument("workloads", nargs="*", choices=known, help="all by default")
     parser.add_argument("--out", type=Path, help="a folder for the optimised programs")
     args = parser.parse_args()
