@@ -1,8 +1,8 @@
 """A model's outputs for many inputs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jaxnet.batches import as_arrays, first_sizes
 from jaxnet.devices.placement import Devices, placed
 from jaxnet.engine.state import weights_of
 from jaxnet.errors import positive_int
-from jaxnet.programs.fixed import is_fixed, made_of
+from jaxnet.programs.fixed import made_of, meaning_of
 from jaxnet.reports.averages import Collected, Mean
 from jaxnet.training.evaluation import Evaluator
 from jaxnet.training.objective import Objective, Result
@@ -39,7 +39,7 @@ def predict(
         state: A `TrainState`, `Weights`, or params with `buffers` if the model has any.
         x: An array, a tuple or dict of arrays, or batches: a `Dataset` of `x` or of `(x, y)`, or a loader of `(x, y)`.
             Batches that the model could take either whole or as `(x, y)` are refused.
-        batch_size: For arrays; by default it suits the size of an example. A model that mixes rows needs `len(x)`.
+        batch_size: For arrays; by default it suits the size of an example.
         buffers: Take the place of the state's.
         devices: As for `fit`.
     """
@@ -61,7 +61,8 @@ def predict(
         return jax.numpy.zeros(()), (buffers, metrics)
 
     def joined(kept: bool) -> PyTree:
-        batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size, kept)
+        any_rows = kept and _keeps_rows_apart(meaning)
+        batches, rows = (x, None) if in_batches else _equal_batches(as_arrays(x), batch_size, any_rows)
         if kept and (found := by_shortcut(fn, weights_of(state, buffers), batches, len(batches), placement)):
             outputs = jax.tree.map(lambda *parts: np.concatenate(parts), *(one["outputs"].rows[0] for one, _ in found))
         else:
@@ -73,10 +74,18 @@ def predict(
     made_of(fn, model)
     with placed(devices, state) as placement:
         apply = placement.with_own_axes(apply, weights_of(state)[0], batch_at=2)
-        if not in_batches and placement.own is None and is_fixed(model):
+        if not in_batches and placement.own is None and (meaning := meaning_of(fn)):
             with suppress(Exception):  # An error is to name the caller's own rows, not a batch that was filled up.
                 return joined(kept=True)
         return joined(kept=False)
+
+
+@lru_cache(maxsize=32)
+def _keeps_rows_apart(meaning: Hashable) -> bool:
+    """jaxnet's layers do, and so do JAX's activations unless they are told an axis. `jnp.flip`, for one, does not."""
+    activations, parts = [*vars(jax.nn).values(), jax.numpy.tanh], jax.tree.leaves(meaning)
+    functions = [part for part in parts if callable(part) and not isinstance(part, type)]
+    return "axis" not in parts and all(f.__module__.startswith("jaxnet.") or f in activations for f in functions)
 
 
 def _takes_first(run: Callable[[PyTree], PyTree], batch: PyTree) -> bool:

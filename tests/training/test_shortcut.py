@@ -95,3 +95,10 @@ def test_an_id_outside_the_table_is_still_explained():
     assert jn.predict(model, params, np.array([[0], [2]])).sum() == 4
     with pytest.raises(ValueError, match="7"):
         jn.predict(model, params, np.array([[0], [7]]))
+
+
+def test_a_model_that_mixes_rows_gets_a_small_input_whole(toy):
+    x = toy.x[:13]
+    np.testing.assert_array_equal(jn.predict(nn.Sequential(jax.numpy.flip), {}, x), x[::-1, ::-1])
+    found = jn.predict(nn.Sequential(partial(jax.nn.log_softmax, axis=0)), {}, x)
+    np.testing.assert_allclose(found, log_softmax(x, 0), atol=1e-5)
