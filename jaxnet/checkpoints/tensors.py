@@ -72,10 +72,7 @@ def begin_writing(
     manifest = json.loads(json.dumps(manifest, default=_jsonable))  # as a reader will see it
     manifest["header_crc32"] = _checksum(manifest, specs, lambda name: [long] * (name == _LONG_METADATA))
 
-    entries, end = dict[str, Any](), 0
-    for name in sorted(specs, key=lambda name: (-specs[name].dtype.itemsize, name)):  # so that each is aligned
-        (dtype, shape), start, end = specs[name], end, end + specs[name].nbytes
-        entries[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
+    entries = _entries(specs)
 
     def header(checksum: int) -> bytes:
         own = {_MANIFEST: json.dumps({**manifest, "crc32": checksum})}
@@ -100,6 +97,27 @@ def begin_writing(
             file.write(room.to_bytes(8, "little") + header(checksum).ljust(room))
 
     return finish
+
+
+def write_plain(
+    path: FilePath, metadata: Mapping[str, str], specs: Mapping[str, Spec], read: Callable[[str], np.ndarray]
+) -> None:
+    """Write a file without a manifest, for other libraries."""
+    entries = _entries(specs)
+    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with drafted(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in entries:
+            file.writelines(pieces(read(name)))
+
+
+def _entries(specs: Mapping[str, Spec]) -> dict[str, Any]:
+    entries, end, codes = dict[str, Any](), 0, {name: code for code, name in _DTYPES.items()}
+    for name in sorted(specs, key=lambda name: (-specs[name].dtype.itemsize, name)):  # so that each is aligned
+        (dtype, shape), start, end = specs[name], end, end + specs[name].nbytes
+        entries[name] = {"dtype": codes[dtype.name], "shape": shape, "data_offsets": [start, end]}
+    return entries
 
 
 @contextmanager

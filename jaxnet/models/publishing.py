@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from jaxnet import nn
 from jaxnet.checkpoints.atomic import write_atomically
+from jaxnet.checkpoints.tensors import Spec, write_plain
 from jaxnet.devices.hosts import on_host
 from jaxnet.engine.state import weights_of
 from jaxnet.models.families.family import Config, Family, Head, Pretrained, nested
@@ -23,6 +24,21 @@ from jaxnet.models.text.files import Files
 from jaxnet.nn.core.container import Node
 from jaxnet.nn.core.layer import altered
 from jaxnet.tree import PyTree, named_leaves
+
+
+class _Tensor(NamedTuple):
+    """An array that stays on its devices until it is written, with the order of its axes in the file."""
+
+    value: Any
+    axes: list[int] | None = None
+
+    @property
+    def spec(self) -> Spec:
+        shape = self.value.shape
+        return Spec(self.value.dtype, tuple(shape[axis] for axis in self.axes or range(len(shape))))
+
+    def read(self) -> np.ndarray:
+        return on_host(self.value).transpose(self.axes)
 
 
 def save_pretrained(folder: Source, model: nn.Layer, params: PyTree, buffers: PyTree = None) -> None:
@@ -58,7 +74,8 @@ def save_pretrained(folder: Source, model: nn.Layer, params: PyTree, buffers: Py
     folder = Path(folder).expanduser()
     if (folder / INDEX).exists():
         raise FileExistsError(f"{folder} holds a model in shards, which a loader might still take. Use a new folder.")
-    write_atomically(folder / WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
+    specs = {name: tensor.spec for name, tensor in tensors.items()}
+    write_plain(folder / WEIGHTS, {"format": "pt"}, specs, lambda name: tensors[name].read())
     (folder / PREPROCESSOR).unlink(missing_ok=True)  # That of an earlier model would pass for this one's.
     for name, content in files.items():
         write_atomically(folder / name, content)
@@ -89,7 +106,7 @@ def _settings(layer: nn.Layer) -> Any:
     return layer
 
 
-def _tensors(model: Pretrained, places: list[Slot], params: dict[str, Any], buffers: PyTree) -> dict[str, np.ndarray]:
+def _tensors(model: Pretrained, places: list[Slot], params: dict[str, Any], buffers: PyTree) -> dict[str, _Tensor]:
     statistics = dict(named_leaves(buffers))
     if not statistics and model.origin.statistics:
         if model.stale_statistics(nested(params)):
@@ -102,27 +119,27 @@ def _tensors(model: Pretrained, places: list[Slot], params: dict[str, Any], buff
     for slot in places:
         if (value := (statistics if is_statistic(slot) else params).get(slot.path)) is None:
             raise ValueError(f"The buffers lack {slot.path}. They were made for another model.")
-        # safetensors writes a strided array wrongly.
-        tensors[slot.name] = np.ascontiguousarray(on_host(value).transpose(np.argsort(slot.axes).tolist()))
+        tensors[slot.name] = _Tensor(value, np.argsort(slot.axes).tolist())
         if slot.name.endswith(".running_var"):
-            tensors[slot.name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
+            tensors[slot.name.replace("running_var", "num_batches_tracked")] = _Tensor(np.zeros((), np.int64))
     return tensors
 
 
-def _as_architecture(family: Family, model: Pretrained, head: Head, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+def _as_architecture(family: Family, model: Pretrained, head: Head, tensors: dict[str, _Tensor]) -> dict[str, _Tensor]:
     """Give the tensors that transformers' class for this head expects, under its names."""
     headless = head.kind in ("states", "features")
     for name, value in (safetensors.numpy.load(model.origin.spare) if model.origin.spare else {}).items():
         if name.startswith("embeddings.") or (headless and name.startswith("pooler.")):
-            tensors[family.prefix + name] = value
+            tensors[family.prefix + name] = _Tensor(value)
     tensors |= {repeat: tensors[original] for repeat, original in own_biases(family, model)}
     if family is GPT2 and "score.bias" in tensors:
         # transformers' head has no bias, so the norm before it shifts the features to the same effect.
-        kernel, bias = tensors["score.weight"].astype(float), tensors.pop("score.bias").astype(float)
+        kernel, bias = tensors["score.weight"].read().astype(float), tensors.pop("score.bias").read().astype(float)
         shift = np.linalg.lstsq(kernel, bias)[0]
         if not np.allclose(kernel @ shift, bias, atol=1e-6):
             raise ValueError("transformers' GPT-2 has no room for this head's bias. Train with freeze='head/bias'.")
-        tensors["transformer.ln_f.bias"] = (tensors["transformer.ln_f.bias"].astype(float) + shift).astype(np.float32)
+        shifted = tensors["transformer.ln_f.bias"].read().astype(float) + shift
+        tensors["transformer.ln_f.bias"] = _Tensor(shifted.astype(np.float32))
     return {name.removeprefix(family.prefix if headless else ""): value for name, value in tensors.items()}
 
 
