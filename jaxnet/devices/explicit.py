@@ -5,8 +5,9 @@ reshape, an uneven batch. So code runs under Auto axes where it can, and under t
 Either way it computes the same.
 """
 
+import re
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -28,12 +29,27 @@ def under_auto_axes[F: Callable[..., Any]](method: F) -> F:
 
     @wraps(method)
     def wrapped(self: Any, params: PyTree, buffers: PyTree, x: PyTree, *rest: Any, **options: Any) -> Any:
-        if (mesh := _callers_mesh((x, params))) is not None:
-            with suppress(Exception):  # Then the user's code within needs the axes. Any other error comes again.
-                return _in_auto(partial(method, self), mesh, (params, buffers, x, *rest), options)
-        return method(self, params, buffers, x, *rest, **options)
+        if (mesh := _callers_mesh((x, params))) is None:
+            return method(self, params, buffers, x, *rest, **options)
+        bound, args = partial(method, self), (params, buffers, x, *rest)
+        return _auto_or_else(lambda: _in_auto(bound, mesh, args, options), lambda: bound(*args, **options))
 
     return wrapped  # type: ignore[return-value]
+
+
+def _auto_or_else[R](auto: Callable[[], R], explicit: Callable[[], R]) -> R:
+    """JAX has no one error for code that needs Explicit axes, so after any the code runs under those."""
+    try:
+        return auto()
+    except OutOfRange:
+        raise
+    except Exception as first:
+        try:
+            return explicit()
+        except Exception:
+            if re.search("(?i)mesh|shard|PartitionSpec", str(first)):
+                raise
+        raise  # It is a plain mistake, which a complaint about shardings would hide.
 
 
 def _in_auto(fn: Callable[..., Any], mesh: AbstractMesh, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -64,15 +80,13 @@ def under_own_axes[F: Callable[..., Any]](
     """
 
     def wrapped(*args: Any) -> Any:
+        return _auto_or_else(partial(if_it_traces, *args), partial(explicitly, *args))
+
+    def if_it_traces(*args: Any) -> Any:
         def attempt() -> None:
             fn(*args)
 
-        try:
-            jax.eval_shape(attempt)
-        except OutOfRange:
-            raise
-        except Exception:  # JAX has no one error for this. Any other comes again, with this one as its context.
-            return explicitly(*args)
+        jax.eval_shape(attempt)  # apart, so that a failure leaves nothing in the program
         return fn(*args)
 
     def explicitly(*args: Any) -> Any:
@@ -88,12 +102,15 @@ def under_own_axes[F: Callable[..., Any]](
         try:
             with use_abstract_mesh(mesh):
                 given = map_named(typed, args)
-                result = jax.jit(lambda: fn(*given))()  # So that the arrays which it closes over keep their types.
+                jitted = jax.jit(lambda: fn(*given))  # So that the arrays which it closes over keep their types.
+                result = jitted()
+                if not even and "shard_map[" in str(jitted.trace().jaxpr):
+                    raise ValueError("A shard_map would get all rows on each device, and count them many times.")
         except Exception as error:
             if not even:
                 error.add_note(
                     f"A batch of {rows} rows does not divide along {axis!r}, so under Explicit axes it stays whole. "
-                    f"Choose a multiple of {mesh.shape[axis]}, and batch with drop_remainder=True."
+                    f"Choose a multiple of {mesh.shape[axis]} as the batch size, and for a Dataset drop_remainder=True."
                 )
             raise
         # What is handed back unchanged must be seen to be so.

@@ -31,7 +31,8 @@ def _shared_out(x: Any) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or not mesh.are_all_axes_auto or not x.ndim or len(x) < mesh.size:
         return x
-    return jax.lax.with_sharding_constraint(x, jax.P(mesh.axis_names))
+    # Only within `jit` may a split be uneven, and a `vmap` may run outside.
+    return jax.jit(jax.lax.with_sharding_constraint, static_argnums=1)(x, jax.P(mesh.axis_names))
 
 
 @dataclass(frozen=True)

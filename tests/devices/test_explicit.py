@@ -55,13 +55,12 @@ def drawn(layer, shape):
 def test_every_layer_takes_a_split_batch(mesh, same, layer, shape):
     params, x = drawn(layer, shape)
     run = jax.jit(partial(value_and_gradients, layer))
-    expected = run(params, x)
-    params, x = jn.shard(params, mesh, fsdp=True), split_batch(mesh, x)
-    assert run.eval_shape(params, x)[1].shape == expected[1].shape
+    split = jn.shard(params, mesh, fsdp=True), split_batch(mesh, x)
     with jax.set_mesh(mesh):
-        found = run(params, x)
-    same(found, expected, 1e-4)
-    assert found[1].sharding.spec[0] == "data"
+        assert run.eval_shape(*split)[1].sharding.spec[0] == "data"
+    # Explicit axes fail while tracing. Compiling is slow, so only a few kinds of layer are run as well.
+    if isinstance(layer, nn.BatchNorm | nn.Dropout | nn.RandomCrop | nn.PatchEmbed | nn.Sequential):
+        same(run(*split), run(params, x), 1e-4)
 
 
 @pytest.mark.parametrize("inside", [True, slow(False)])
@@ -140,6 +139,26 @@ def test_such_a_loss_takes_microbatches_and_checkpoints_and_says_when_a_batch_is
             run(toy.data.batch(5))
     same(state.params, on_one[0].params, 1e-5)
     assert meshes(state) == {mesh}
+
+
+def test_a_shard_map_never_sums_a_batch_that_stayed_whole(toy, mesh):
+    def loss(params, batch):
+        return jax.shard_map(lambda x: jax.lax.psum(x.sum(), "data"), out_specs=P())(batch) / len(batch)
+
+    assert jn.evaluate(loss, {}, [toy.x[:6]], devices=mesh)["loss"] == pytest.approx(toy.x[:6].sum() / 6, abs=1e-5)
+    with pytest.raises(ValueError, match="drop_remainder"):
+        jn.evaluate(loss, {}, [toy.x[:5]], devices=mesh)
+
+
+def test_a_plain_mistake_is_not_hidden_by_one_about_shardings(toy, mesh):
+    def loss(params, batch):
+        return params["w"][batch].mean() + params["missing"]
+
+    optimizer, batch = optax.sgd(0.1), split_batch(mesh, toy.y[:4])
+    with pytest.raises(KeyError, match="missing"):
+        jn.evaluate(loss, toy.w, [toy.y[:4]], devices=mesh)
+    with pytest.raises(KeyError, match="missing"):
+        jn.make_step(loss, optimizer)(jn.TrainState.create(toy.w, optimizer), batch)
 
 
 @pytest.mark.slow

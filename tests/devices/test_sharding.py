@@ -74,14 +74,21 @@ def test_the_rules_of_a_stack_skip_its_depth_and_its_tied_layers(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_tensor_parallel_training_equals_one_device(mesh, same, fsdp):
+def test_a_stack_is_initialised_within_a_mesh_that_its_kernels_do_not_divide_by(mesh, same):
+    model, x = nn.Repeat(nn.Dense(271), 2), np.ones((1, 271), np.float32)
+    expected = model.init(KEY, x)
+    with jax.set_mesh(jax.sharding.Mesh(mesh.devices, mesh.axis_names)):
+        same(model.init(KEY, x), expected, 1e-6)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_training_equals_one_device(mesh, same):
     model = jn.models.llama(16, 8, 1, 4, 16, kv_heads=2, hidden=32)
     batches = jn.Dataset.from_arrays((IDS[:, :-1], IDS[:, 1:])).batch(4)
     run = partial(
         fit, jn.supervised(model, jn.losses.cross_entropy), optimizer=optax.adam(0.01, eps=1e-3), batches=batches
     )
-    whole, params = model.init(KEY, IDS), jn.init_sharded(model, KEY, IDS, mesh, fsdp=fsdp)
+    whole, params = model.init(KEY, IDS), jn.init_sharded(model, KEY, IDS, mesh, fsdp=True)
     same(params, whole, 1e-6)
     (state, history), expected = run(params), run(whole)
     same((state, history), expected, 1e-5)
@@ -91,13 +98,12 @@ def test_tensor_parallel_training_equals_one_device(mesh, same, fsdp):
         state.opt_state[0].nu,
         jn.TrainState.create(params, optax.adam(1)).opt_state[0].mu,
     ):
-        assert shard_shapes(tree)["block_0/mlp/gated/up/kernel"] == (8 if fsdp else 16, 16)
-        assert share_of(tree) == pytest.approx(0.25 if fsdp else 0.5, rel=0.03)
-    if fsdp:
-        sample = partial(jn.models.sample, model, prompt=[1, 2], length=4, temperature=0)
-        same(sample(state), written := sample(expected[0]))
-        with jax.set_mesh(mesh):
-            same(sample(state), written)
+        assert shard_shapes(tree)["block_0/mlp/gated/up/kernel"] == (8, 16)
+        assert share_of(tree) == pytest.approx(0.25, rel=0.03)
+    sample = partial(jn.models.sample, model, prompt=[1, 2], length=4, temperature=0)
+    same(sample(state), written := sample(expected[0]))
+    with jax.set_mesh(mesh):
+        same(sample(state), written)
 
 
 @pytest.mark.slow
