@@ -22,6 +22,7 @@ from jaxnet.checkpoints.writer import Writer
 from jaxnet.devices.hosts import largest_on_any_host
 from jaxnet.devices.placement import Placement
 from jaxnet.dtypes import is_key
+from jaxnet.engine.memory import note_freed
 from jaxnet.engine.schedule import Run
 from jaxnet.errors import positive_int
 from jaxnet.reports.averages import Totals
@@ -43,7 +44,7 @@ class Checkpoints:
         identity: Settings, as JSON can hold them, that name the run. They stand in for the objective, the optimiser,
             a pipeline's functions and a loader. With them, a run may go on under a longer schedule.
         monitor: The column of the history by which a report is the best, such as `"val_accuracy"`.
-        mode: Whether a lower or a higher value is better. A name that ends in `loss` or `accuracy` needs none.
+        mode: Whether a lower or a higher value is better. A loss or a ready-made metric needs none.
     """
 
     folder: str | PathLike[str]
@@ -248,6 +249,7 @@ class CheckpointFolder:
             elif name not in self._frozen or not _equal(leaf, old):  # The caller's frozen weights are not held twice.
                 # A CPU has only borrowed the buffer that was read, and could not update it in place.
                 leaves[name] = jax.device_put(leaf, old.sharding, may_alias=False).block_until_ready()
+            note_freed(leaves[name])
         return jax.tree.unflatten(jax.tree.structure(like), leaves.values())
 
     def _totals(self, steps: int, sums: dict[str, Any]) -> Totals:
@@ -276,7 +278,9 @@ class CheckpointFolder:
             return
         began, paths = time.perf_counter(), [self._path("step", run.step)]
         best_step = None if run.best is None else reports[run.best]["step"]
-        if run.best is not None and run.best_state is not None and best_step != self._best_step:
+        if run.best is not None and best_step != self._best_step:
+            if run.best_state is None:
+                raise OSError("A save that failed held the best state. The run will go on from an earlier checkpoint.")
             # A whole checkpoint, so that a run can go on from this file alone.
             then = Run(run.best_state, reports[run.best]["step"], *run.best_place, Totals(), run.best + 1, run.best)
             if _place(then) == place:

@@ -9,9 +9,23 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
+from jaxnet.batches import bytes_in
+from jaxnet.devices.hosts import on_host
 from jaxnet.dtypes import is_key
 from jaxnet.engine.state import TrainState
+from jaxnet.programs.compiling import release_freed_memory
 from jaxnet.tree import PyTree
+
+_MOST_HOARDED_BYTES = 16 << 20
+_hoarded = 0
+
+
+def note_freed(like: PyTree) -> None:
+    """Count the source of a copy as freed. Left to itself, glibc would hoard a whole state that is copied by leaf."""
+    global _hoarded
+    if (_hoarded := _hoarded + bytes_in(like)) >= _MOST_HOARDED_BYTES:
+        release_freed_memory()
+        _hoarded = 0
 
 
 class Shelf:
@@ -30,7 +44,8 @@ class Shelf:
             return leaf.copy()
         try:
             for shard in leaf.addressable_shards:
-                self._file.write(np.asarray(shard.data).reshape(-1).view(np.uint8))
+                self._file.write(on_host(shard.data).reshape(-1).view(np.uint8))
+            self._file.flush()  # A full disk must show while the state is still there.
         except OSError as error:
             error.add_note(
                 "The best state waits in a temporary file. Pass checkpoint=, or set TMPDIR to a larger disk."
@@ -47,6 +62,7 @@ class Shelf:
         for device in like.sharding.addressable_devices_indices_map(like.shape):
             part = np.frombuffer(self._file.read(math.prod(shape) * like.dtype.itemsize), like.dtype).reshape(shape)
             parts.append(jax.block_until_ready(jax.device_put(part, device)))
+            note_freed(part)
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
 
 

@@ -9,13 +9,15 @@ import jax
 
 from jaxnet.batches import bytes_in
 from jaxnet.checkpoints.folder import Checkpoints
+from jaxnet.dtypes import is_key
 from jaxnet.engine.blocks import Step
 from jaxnet.engine.feed import Block
-from jaxnet.engine.memory import Shelf
+from jaxnet.engine.memory import Shelf, note_freed
 from jaxnet.engine.state import TrainState
 from jaxnet.engine.stops import holding_signals
 from jaxnet.programs.compiling import release_freed_memory
 from jaxnet.reports.averages import by_name
+from jaxnet.reports.history import Report
 from jaxnet.training.freezing import keep_frozen
 from jaxnet.training.step import TrainStep
 from jaxnet.training.trainer import Trainer
@@ -39,11 +41,17 @@ def _unfrozen(step: TrainStep, state: TrainState) -> list[bool]:
     return jax.tree.leaves(yes.replace(params=keep_frozen(step.frozen(state.params), no.params, yes.params)))
 
 
+def _alias(leaf: jax.Array) -> jax.Array:
+    """Return a new array on the same buffer."""
+    return leaf.copy() if is_key(leaf) else jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, [leaf])
+
+
 class InPlaceTrainer(Trainer):
     """Each stretch uses up the state before it. So nobody else may hold that state, and the best one waits on disk."""
 
     in_place = True
     _shelf: Shelf | None = None
+    _shared = False
 
     def _open(self, checkpoint: Checkpoints | None, stack: ExitStack) -> None:
         self._ours = _unfrozen(cast(TrainStep, self.job.given), self.run.state)
@@ -59,7 +67,7 @@ class InPlaceTrainer(Trainer):
             try:
                 for at in compress(range(len(leaves)), self._ours):
                     leaves[at] = jax.block_until_ready(leaves[at].copy())
-                    release_freed_memory()  # or glibc would hoard the whole old state
+                    note_freed(leaves[at])
             finally:
                 state = jax.tree.unflatten(structure, leaves)
                 self.run = replace(self.run, state=state, best_state=place and state.replace(**place))
@@ -85,12 +93,23 @@ class InPlaceTrainer(Trainer):
             raise self._diverged(symptom, block, start + steps)
         return steps
 
+    def _call_back(self, state: PyTree, report: Report) -> bool:
+        """Note whether the callbacks may have kept a part of the state. Only on a CPU is a needless copy slow."""
+        if [device.platform for device in self.placement.devices] != ["cpu"]:
+            self._shared = True
+            return super()._call_back(state, report)
+        before = jax.live_arrays("cpu")
+        stop = super()._call_back(jax.tree.map(_alias, state), report)
+        self._shared = not {*map(id, jax.live_arrays("cpu"))} <= {*map(id, before)}
+        return stop
+
     def _report_if_due(self) -> None:
         if not self.schedule.report_due(self.run):
             return
         super()._report_if_due()
-        if self.callbacks:
+        if self._shared:
             self._take_over()
+            self._shared = False
         if self.run.best_state is not None and not self._over():
             if self.folder:
                 self._save()

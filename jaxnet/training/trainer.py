@@ -267,12 +267,15 @@ class Trainer:
             run = replace(run, best=run.reported, best_state=state, best_place=(run.epoch, run.offset))
         self.reports[run.reported :] = [report]
         self.progress.report(report)
-        answers = [callback(state, dict(report)) for callback in self.callbacks]
-        stop = any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers)  # noqa: E721
-        if self.placement.many_hosts and self.callbacks:
-            stop = bool(*largest_on_any_host(stop))
+        stop = self._call_back(state, report) if self.callbacks else False
         # Last, so that a report whose callbacks were cut short is made again on resuming.
         self.run, self.stop_asked = replace(run, totals=Totals(), reported=run.reported + 1), stop
+
+    def _call_back(self, state: PyTree, report: Report) -> bool:
+        """Tell whether a callback asks to stop."""
+        answers = [callback(state, dict(report)) for callback in self.callbacks]
+        stop = any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers)  # noqa: E721
+        return bool(*largest_on_any_host(stop)) if self.placement.many_hosts else stop
 
     def _is_best(self, report: Report) -> bool:
         judge = self.early_stopping or (self.folder.settings.judge if self.folder else None)

@@ -1,9 +1,12 @@
 """A state that is updated in place keeps every promise that a copied one does."""
 
+import errno
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import optax
 import pytest
 
 import jaxnet as jn
+from jaxnet.checkpoints import writer
 from jaxnet.engine import blocks
 from jaxnet.training import in_place
 
@@ -63,6 +67,68 @@ def test_the_callers_arrays_and_the_states_that_callbacks_keep_stay_whole():
         np.testing.assert_allclose(arrays, [by_hand([1, 2, 3][:steps])] * 3)
     np.testing.assert_allclose([state.params["w"], later.params["w"]], [by_hand([1, 2, 3]), by_hand([1, 2, 3] * 2)])
     assert later.params["unused"].unsafe_buffer_pointer() == params["unused"].unsafe_buffer_pointer()
+
+
+WAYS_TO_KEEP = {
+    "leaf": lambda w: w,
+    "put": jax.device_put,
+    "view": np.asarray,
+    "dlpack": np.from_dlpack,
+    "shard": lambda w: w.addressable_shards[0].data,
+    "data": lambda w: w.addressable_data(0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Elsewhere the state is always copied.")
+@pytest.mark.parametrize("way", WAYS_TO_KEEP)
+def test_a_callback_may_keep_an_array_in_any_one_way(way):
+    kept, keep = [], WAYS_TO_KEEP[way]
+    train(start(), batches=batches(1, 2, 3), every=1, callbacks=[lambda s, _: kept.append(keep(s.params["w"]))])
+    np.testing.assert_allclose(kept, [by_hand([1, 2, 3][:steps]) for steps in (1, 2, 3)])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Elsewhere the state is always copied.")
+def test_a_callback_that_keeps_nothing_causes_no_copy():
+    places = set()
+
+    def look(state, _):
+        places.add(state.params["w"].unsafe_buffer_pointer())
+        return float(state.params["w"].sum())
+
+    train(start(), batches=batches(1, 2, 3), every=1, callbacks=[look])
+    assert len(places) == 1
+
+
+@pytest.mark.slow
+def test_nothing_holds_the_state_once_the_caller_lets_go_of_it(tmp_path):
+    gc.disable()
+    try:
+        state, _ = train(start(), batches=batches(1, 2), callbacks=[lambda *_: None], checkpoint=tmp_path)
+        left = weakref.ref(state.params["w"])
+        del state
+        assert left() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_no_checkpoint_refers_to_a_best_state_that_a_failed_save_lost(tmp_path, monkeypatch):
+    def full_once(_):
+        monkeypatch.setattr(os, "fsync", sync)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder, sync = jn.Checkpoints(tmp_path, 1e9, keep=1), os.fsync
+    options = {"every": 1, "validation": batches(1), "early_stopping": jn.EarlyStopping(2), "checkpoint": folder}
+    run = partial(train, start(), batches=batches(1, 1, 9, 9, 9), **options)
+    run(callbacks=[lambda *_: True])
+    monkeypatch.setattr(writer, "_BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(os, "fsync", full_once)
+    with pytest.raises(OSError, match="No space") as caught:
+        run()
+    assert caught.value.state.step == 4
+    np.testing.assert_allclose(run()[0].params["w"], by_hand([1, 1]))
 
 
 @pytest.mark.parametrize("looped", [True, pytest.param(False, marks=pytest.mark.slow)])
