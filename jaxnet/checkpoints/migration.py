@@ -29,13 +29,13 @@ def as_stored(like: PyTree, specs: Mapping[str, Spec]) -> PyTree:
 
 
 def as_asked(tree: PyTree, like: PyTree) -> PyTree:
-    """Make whole the moments that are whole in `like`."""
+    """Make whole the moments that are whole in `like`. A state still tells which params had stand-ins."""
 
     def whole(found: PyTree, asked: PyTree) -> PyTree:
         if not isinstance(asked, TrainState):
             return found
-        stand_ins = spared(asked.opt_state, asked.params)
-        return found.replace(opt_state=with_moments(found.opt_state, found.params, but=stand_ins))
+        opt_state = with_moments(found.opt_state, found.params, but=spared(asked.opt_state, asked.params))
+        return found.replace(opt_state=opt_state, frozen=frozenset(spared(found.opt_state, found.params)) or None)
 
     return jax.tree.map(whole, tree, like, is_leaf=lambda node: isinstance(node, TrainState))
 

@@ -121,16 +121,12 @@ def keep_stand_ins(old: optax.OptState, new: optax.OptState, params: PyTree) -> 
     return map_named({place: leaf for place, _, leaf in _stand_ins(old, params)}.get, new)
 
 
-def moments_in(tree: PyTree, *, only_copies: bool = False) -> dict[str, jax.Array]:
-    """Map the path of each moment in a tree's training states, whole or not, to its param.
-
-    The stand-in for a copy of the params means that param. Any other means its own value throughout.
-    """
+def moments_in(tree: PyTree) -> dict[str, jax.Array]:
+    """Map the path of each moment in a tree's training states, whole or not, to its param."""
     return {
         f"{path}/opt_state/{place}".lstrip("/"): owner.param
         for path, state in nodes_of(tree, TrainState)
         for place, owner in _owners(state.opt_state, state.params).items()
-        if owner.kind is _COPIES_OF_PARAMS or not only_copies
     }
 
 

@@ -26,7 +26,7 @@ class TrainState:
         key: The run's random key. Each step folds its number into it.
         epoch: The pass over the data that comes next, or is under way.
         offset: The number of batches already taken from that pass.
-        frozen: The paths that were frozen, in a state as `fit` returns it, and else None. It is no part of the pytree.
+        frozen: The paths that were frozen, or None if that is not known. It is no part of the pytree.
     """
 
     params: PyTree

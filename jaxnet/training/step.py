@@ -46,10 +46,16 @@ class TrainStep:
             return state, plain_values(metrics)
 
         self._step, self._jitted = step, dict[Any, Any]()
+        self._frozen: dict[Any, frozenset[str]] = {}  # Matching the patterns takes longer than a small step.
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         batch = narrow(batch)  # `jit` alone would wrap a large integer silently.
-        return self._jitted_for(state, batch)(state, batch)
+        state, metrics = self._jitted_for(state, batch)(state, batch)
+        if not (self._freeze and jax.tree.leaves(state.buffers)):  # Only statistics need to know what was frozen.
+            return state, metrics
+        if (structure := jax.tree.structure(state.params)) not in self._frozen:
+            self._frozen[structure] = frozenset(self.frozen(state.params))
+        return state.replace(frozen=self._frozen[structure]), metrics
 
     def init(self, params: PyTree, buffers: PyTree = None, seed: int | jax.Array = 0) -> TrainState:
         """Like `TrainState.create`, but frozen params get no moments."""

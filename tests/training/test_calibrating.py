@@ -112,3 +112,13 @@ def test_statistics_that_moved_are_measured_though_the_optimiser_held_their_para
         jn.averaged_weights(OBJECTIVE, copy, BATCHES, freeze=()),
     ):
         np.testing.assert_allclose(found.buffers["second"]["variance"], second_input(found.params).var(0), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_state_from_a_file_or_from_a_loop_by_hand_knows_what_was_frozen(same, tmp_path):
+    weights = jn.Weights(PARAMS, jax.tree.map(lambda leaf: leaf + 4, MODEL.init_buffers(X)))
+    optimizer = jn.with_ema(SGD, 0.5)
+    fresh, step = jn.TrainState.create(weights, optimizer), jn.make_step(OBJECTIVE, optimizer, freeze="!head")
+    jn.save(tmp_path / "state", fit(OBJECTIVE, weights, optimizer, BATCHES, epochs=2, freeze="!head")[0])
+    for state in (jn.load(tmp_path / "state", like=fresh), step(step(fresh, BATCHES[0])[0], BATCHES[0])[0]):
+        same(jn.averaged_weights(OBJECTIVE, state, BATCHES), jn.Weights(jn.ema_params(state), weights.buffers))
