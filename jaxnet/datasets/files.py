@@ -4,15 +4,16 @@ import bz2
 import gzip
 import io
 import lzma
-import math
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO
 
 MAX_BYTES = 16 * 2**30
+_PIECE = 2**16
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
@@ -38,19 +39,30 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
             raise ValueError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
-def open_text(path: Path) -> io.TextIOWrapper:
-    """Open text in UTF-8, UTF-16 or Windows-1252, with any line ends."""
+def text_pieces(path: Path) -> Iterator[str]:
+    """Yield text in UTF-8, UTF-16 or Windows-1252 piece by piece, with Unix line ends."""
     import charset_normalizer  # as pooch: training from arrays works without it
 
-    content = bytearray()
     with open_bytes(path) as file:
-        while piece := file.read(2**24):
-            content += piece
-            check_size(path, len(content))
-    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
-    if text is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it again as UTF-8.")
-    return io.TextIOWrapper(io.BytesIO(str(text).encode()), encoding="utf-8")
+        # The library holds all that it is given several times over, so it gets the first piece that is not ASCII.
+        sample = bytearray(next(filterfalse(bytes.isascii, iter(lambda: file.read(_PIECE), b"")), b""))
+        while not sample[-1:].isascii() and (rest_of_character := file.read(2)):
+            sample += rest_of_character
+        # With no chunks to judge by their looks, it takes the first that fits. So valid UTF-8 is always UTF-8.
+        found = charset_normalizer.from_bytes(
+            sample, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+        ).best()
+        refusal = ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it again as UTF-8.")
+        if found is None:
+            raise refusal
+        file.seek(0)
+        text, length = io.TextIOWrapper(file, found.encoding.replace("utf_8", "utf_8_sig")), 0
+        try:
+            while piece := text.read(_PIECE):
+                check_size(path, length := length + len(piece))
+                yield piece
+        except UnicodeDecodeError as error:
+            raise refusal from error
 
 
 def check_size(path: Path, size: int, fix: str = "Give larger data to Dataset.from_arrays as an np.memmap.") -> None:

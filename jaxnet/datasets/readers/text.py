@@ -1,6 +1,5 @@
 """Plain text for character models."""
 
-import io
 import re
 import sys
 import unicodedata
@@ -10,12 +9,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxnet.datasets.files import check_size, open_bytes
+from jaxnet.datasets.files import check_size, text_pieces
 
-_PIECE = 2**16  # characters
 _MOST_INT32 = 2**21
 _TOO_LARGE = "Give larger texts to Dataset.from_tokens as an np.memmap."
-_NO_UTF8 = re.compile("[\udc80-\udcff]")
 # No accent or syllable is composed across the start of one of these: ASCII, punctuation and Chinese characters.
 _UP_TO_A_SEAM = re.compile(r".*(?=[\x00-\x7f\u2002-\u206f\u3000-\u3029\u4e00-\u9fff])", re.DOTALL)
 
@@ -29,7 +26,6 @@ def read_tokens(path: Path, alphabet: tuple[str, ...] | None) -> tuple[tuple[str
     for piece in _pieces(path):
         seen[_code_points(piece)] = True
         length += len(piece)
-        check_size(path, length, _TOO_LARGE)
     alphabet = alphabet or tuple(map(chr, np.flatnonzero(seen)))
     dtype = np.dtype(np.int32 if length <= _MOST_INT32 else np.min_scalar_type(len(alphabet) - 1))
     check_size(path, length * dtype.itemsize, _TOO_LARGE)
@@ -45,15 +41,13 @@ def read_tokens(path: Path, alphabet: tuple[str, ...] | None) -> tuple[tuple[str
 def _pieces(path: Path) -> Iterator[str]:
     """Yield a file as text with Unix line ends and composed accents."""
     held: list[str] = []
-    with open_bytes(path) as raw:
-        file = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape")
-        while piece := file.read(_PIECE):
-            if "\0" in piece or _NO_UTF8.search(piece):
-                raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-            if before := _UP_TO_A_SEAM.match(piece):
-                yield unicodedata.normalize("NFC", "".join([*held, before.group()]))
-                held, piece = [], piece[before.end() :]
-            held.append(piece)
+    for piece in text_pieces(path):
+        if "\0" in piece:
+            raise ValueError(f"{path} is not text: it holds zero bytes. Save it again as UTF-8.")
+        if before := _UP_TO_A_SEAM.match(piece):
+            yield unicodedata.normalize("NFC", "".join([*held, before.group()]))
+            held, piece = [], piece[before.end() :]
+        held.append(piece)
     yield unicodedata.normalize("NFC", "".join(held))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxnet.datasets.examples import VERSION, listed
-from jaxnet.datasets.files import check_size, open_bytes, open_text, suffix
+from jaxnet.datasets.files import check_size, open_bytes, suffix, text_pieces
 from jaxnet.datasets.tables import dates, delimited, records
 from jaxnet.datasets.tables.cells import MISSING, Cells, is_number
 from jaxnet.datasets.tables.delimited import name_key
@@ -145,8 +145,7 @@ def _load_parquet(database: Any, path: Path, vectors: bool) -> list[str]:
 
 
 def _text_lines(path: Path, wanted: Sequence[str]) -> list[str]:
-    with open_text(path) as file:
-        lines = file.readlines()
+    lines = re.findall(".*\n|.+", "".join(text_pieces(path)))
     if lines and "\0" in lines[0]:
         raise ValueError(f"{path} is not text: it holds zero bytes. Save it again as UTF-8.")
     return delimited.spaces_as_tabs(lines, wanted, even_beside_tabs=suffix(path) in _SPACED)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnet.datasets.examples import listed
-from jaxnet.datasets.files import open_bytes, open_text
+from jaxnet.datasets.files import open_bytes, text_pieces
 from jaxnet.datasets.tables.delimited import find_header, name_key
 from jaxnet.errors import import_extra
 
@@ -42,8 +42,7 @@ def workbook_lines(path: Path, wanted: Sequence[str], notes: list[str]) -> list[
 
 def json_lines(path: Path) -> list[str]:
     """Read an object per line, or one array of objects. A key that an object lacks is an empty cell."""
-    with open_text(path) as file:
-        content = file.read()
+    content = "".join(text_pieces(path))
     is_array, records = content.lstrip().startswith("["), list[Any]()
     for number, line in enumerate([content] if is_array else content.split("\n")):
         try:

@@ -7,7 +7,7 @@ import pytest
 
 import jaxnet as jn
 from jaxnet.checkpoints.fingerprints import digest, fingerprint
-from jaxnet.datasets.readers import text
+from jaxnet.datasets import files
 
 
 @pytest.fixture
@@ -58,6 +58,13 @@ def test_bad_text(load, content, cause):
         load(content)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_text_as_windows_saves_it(load, encoding):
+    saved = "plain\r\n" * 20_000 + "“café” €\r\n"
+    data = load(saved.encode(encoding))
+    assert data.decode(np.concatenate(list(data.arrays.values()))) == saved.replace("\r", "")
+
+
 def test_another_text_is_all_test(load):
     like = load("abcde" * 20, context=4).encoding
     assert len(load("abcde" * 20, like=like).arrays["test"]) == 10
@@ -73,7 +80,7 @@ def test_tiny_shakespeare_by_name(real_data):
 
 
 def test_accents_and_syllables_are_composed_across_pieces(load, monkeypatch):
-    monkeypatch.setattr(text, "_PIECE", 3)
+    monkeypatch.setattr(files, "_PIECE", 3)
     saved = "e\u0301\u0323 \u1112\u1161\u11ab\u1100\u1173\u11af\u4e00=\u0338" * 7
     data = load(saved, context=2)
     assert data.decode(np.concatenate(list(data.arrays.values()))) == unicodedata.normalize("NFC", saved)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnet as jn
-from jaxnet.datasets.files import open_text
+from jaxnet.datasets.files import text_pieces
 from jaxnet.datasets.tables.parsing import read_cells
 
 ROWS = [[n * n % 17 + 0.125 * (n % 2), ["Málaga", "Zürich"][n % 2], "abc"[n % 3]] for n in range(30)]
@@ -119,4 +119,12 @@ def test_codes_and_class_names_stay_as_written(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_is_decoded(tmp_path, text, encoding):
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    assert open_text(tmp_path / "t.csv").read() == text
+    assert "".join(text_pieces(tmp_path / "t.csv")) == text
+
+
+def test_valid_utf8_is_never_misread(tmp_path):
+    points = np.random.default_rng(0).integers(0xA0, 0x250, (200, 3))
+    texts = ["".join(map(chr, row)) for row in points]
+    for text in [*texts, "# coding: cp1252 Ã©", *("a" * n + "é€🙂" * 9000 for n in range(9))]:
+        (tmp_path / "t.csv").write_text(text, "utf-8")
+        assert "".join(text_pieces(tmp_path / "t.csv")) == text
