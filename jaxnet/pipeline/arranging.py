@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.pipeline import shuffling
 from jaxnet.pipeline.arrays import as_array
-from jaxnet.pipeline.plans import RANDOM, Batch, Pin, Repeat, Sample, Select, Shuffle
+from jaxnet.pipeline.plans import RANDOM, Batch, Lanes, Pin, Repeat, Sample, Select, Shuffle
 from jaxnet.pipeline.stages import Stage
 from jaxnet.pipeline.streams import Cached, Map, Prefetch, Window
 
@@ -94,6 +94,8 @@ def folds(stage: Stage, count: int, seed: int) -> list[tuple[Stage, Stage]]:
             "Folds are cut from stored examples in batches, as in from_arrays((x, y)).shuffle(seed=0).batch(64), with "
             "batch last and no map or filter. Put preprocessing and augmentation in the model."
         )
+    if stage.count(Lanes):
+        raise ValueError("Folds would break the order of these lanes. Cut the tokens into parts, and make lanes of each.")
     examples, length = stage.parent, stage.parent.cardinality
     _refuse_leaks(examples, length)
     if not isinstance(length, int) or not 2 <= count <= length:

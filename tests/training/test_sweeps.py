@@ -87,6 +87,35 @@ def test_a_run_that_diverges_is_marked_and_the_others_go_on():
     assert [row["diverged"] for row in runs.table()] == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
+def test_a_run_that_never_had_a_best_keeps_its_last_state(monkeypatch):
+    def build(key, shift):
+        metrics = {"root": lambda outputs, y: jax.numpy.sqrt(jn.losses.cross_entropy(outputs, y) + shift)}
+        model = nn.Dense(2)
+        return jn.supervised(model, jn.losses.cross_entropy, metrics), model.init(key, X), optax.sgd(0.1)
+
+    monkeypatch.setattr(sites, "usable_cores", lambda: 1)  # for one group
+    options = {"epochs": 4, "early_stopping": jn.EarlyStopping(2, "root", "min")}
+    runs = sweep(build, BATCHES, {"shift": [-100.0, 1.0]}, **options)
+    assert [len(run.history["step"]) for run in runs] == [2, 4]
+    assert_like_fit(runs, build, **options)
+
+
+@pytest.mark.slow
+def test_the_best_run_goes_by_a_named_validation_set_and_votes_are_averaged():
+    opposite = [(X, -Y)]
+    runs = sweep(
+        lambda key, rate: (regression(key, rate)[0], np.zeros(4, "f4"), optax.sgd(rate)),
+        BATCHES,
+        {"rate": [0.1, 0.001]},
+        epochs=3,
+        validation={"opposite": opposite, "same": HELD},
+    )
+    assert runs.best("loss") is runs[0] and runs.best() is runs[1]
+    votes = runs.predict(X, lambda outputs: outputs > 0, model=lambda w, x: x @ w)
+    np.testing.assert_array_equal(votes, np.mean([X @ run.state.params > 0 for run in runs], 0))
+
+
 @pytest.fixture
 def groups(monkeypatch):
     """Collects each group that is trained."""
@@ -102,6 +131,22 @@ def groups(monkeypatch):
 
 def by_type(key, rate):
     return regression(key, rate if isinstance(rate, float) else 0.0)
+
+
+def by_exact_type(key, rate):
+    return regression(key, rate if type(rate) is float else 0.0)
+
+
+def by_branch(key, rate, decay):
+    return regression(key, rate if decay else math.sqrt(rate) / 10, decay)
+
+
+def by_sign(key, rate, decay):
+    return regression(key, rate, decay if isinstance(decay, float) and decay > 0 else 0.0)
+
+
+def near_one(key, rate):
+    return regression(key, 5e4 * (1 - rate))
 
 
 def by_value(key, rate, decay):
@@ -124,6 +169,10 @@ def closing_over_the_key(key, rate):
         (regression, {"rate": np.array([0.01, 0.1]), "decay": [0.0, 0.5]}, 1),
         (closing_over_the_key, {"rate": [0.01, 0.1]}, 1),
         (by_type, {"rate": [0.01, 0.1]}, 2),
+        (by_exact_type, {"rate": [0.01, 0.1]}, 2),
+        (by_branch, {"rate": [0.01, 0.1], "decay": [0.5, 0.0]}, 3),
+        (by_sign, [{"rate": 0.1, "decay": 0.0}, {"rate": 0.0, "decay": 0.5}], 2),
+        (near_one, {"rate": [0.9999999, 0.999999]}, 2),
         (by_value, {"rate": [0.01, 0.1], "decay": [0.1, 0.5]}, 2),
         (by_seed, {"rate": [0.01, 0.1]}, 2),
     ],
@@ -184,6 +233,8 @@ def test_a_checkpoint_trains_only_what_is_missing(tmp_path, monkeypatch):
 
     with pytest.raises(ValueError, match="different run"):
         sweep(partial(regression, decay=0.1), BATCHES, grid, epochs=8, **options)
+    with pytest.raises(ValueError, match="build has changed"):
+        sweep(by_type, BATCHES, grid, epochs=8, **options)
     with pytest.raises(ValueError, match="early stopping differs"):
         sweep(regression, BATCHES, grid, epochs=8, **options | {"early_stopping": jn.EarlyStopping(3)})
 
@@ -248,6 +299,7 @@ t.assert_like_fit(runs[::3], t.regression, validation=t.HELD)
         (BATCHES, {"rate": [0.1]}, {"folds": 3, "validation": HELD}, "Leave out validation"),
         (BATCHES.map(lambda x, y: (x, y)), {"rate": [0.1]}, {"folds": 3}, "no map or filter"),
         (BATCHES.unbatch().repeat(2).batch(10), {"rate": [0.1]}, {"folds": 3}, "both sides"),
+        (jn.Dataset.from_token_lanes(Y, 4, 2), {"rate": [0.1]}, {"folds": 3}, "order of these lanes"),
         (BATCHES, {"rate": [0.1]}, {"folds": 1}, "from 2 to the 40"),
         (BATCHES, {"rate": [0.1]}, {"early_stopping": jn.EarlyStopping()}, "needs validation"),
         (BATCHES, {"speed": [0.1, 0.2]}, {}, "unexpected keyword argument 'speed'"),

@@ -94,8 +94,7 @@ class GroupTrainer(Trainer):
     def outcome(self) -> list[tuple[TrainState, list[Report], str | None]]:
         """Return each run's state, reports and cause of divergence, as `fit` would have left them."""
         stack, reports = self.run.state, self.reports[: self.run.reported]
-        has_best = (np.asarray(stack.stale) < len(reports)) & (self.stopping is not None)
-        states = self._keeping(~has_best & ~self._broken()).kept
+        states = stack.kept if self.stopping else self._keeping(~self._broken()).kept
         results = []
         for row, text in enumerate(np.asarray(stack.causes)):
             state, cause = rows_of(states, row), text.tobytes().rstrip(b"\0").decode(errors="ignore")
@@ -144,7 +143,8 @@ class GroupTrainer(Trainer):
         if self.stopping is not None:
             stale, live = np.asarray(stack.stale), self._live()
             better = live & [self._improves(self.stopping, report, row, stale[row]) for row in range(self.size)]
-            stack = self._keeping(better)._replace(stale=self.placement.put(np.where(better, 0, stale + live)))
+            stack = self._keeping(better | (live & (stale == run.reported)))  # Without a best, `fit` returns the last.
+            stack = stack._replace(stale=self.placement.put(np.where(better, 0, stale + live)))
         self.reports[run.reported :] = [report]
         self.run = replace(run, state=stack, totals=Totals(), reported=run.reported + 1)
 
@@ -163,9 +163,8 @@ class GroupTrainer(Trainer):
         return np.asarray(self.run.state.causes)[:, 0] > 0
 
     def _live(self) -> np.ndarray:
-        return ~self._broken() & (
-            np.asarray(self.run.state.stale) < (self.stopping.patience if self.stopping else np.inf)
-        )
+        patience = self.stopping.patience if self.stopping else np.inf
+        return ~self._broken() & (np.asarray(self.run.state.stale) < patience)
 
     def _over(self) -> bool:
         return self.schedule.finished(self.run) or not self._live().any()

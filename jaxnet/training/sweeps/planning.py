@@ -10,7 +10,7 @@ from jaxnet.devices.target import usable_cores
 from jaxnet.programs.adapting import bytes_computed, suits_a_loop
 from jaxnet.programs.tracing import Trace, trace
 from jaxnet.training.sweeps.folder import SweepFolder
-from jaxnet.training.sweeps.sharing import Builder, Member, Recipe, traceable
+from jaxnet.training.sweeps.sharing import Builder, Member, Recipe, recipes_for, serves
 from jaxnet.training.sweeps.sites import Site, in_groups, seats_at
 from jaxnet.training.sweeps.trials import Trial, grouped
 
@@ -54,12 +54,13 @@ def plan(
 
     groups, recipes = list[Group](), dict[Any, Recipe]()
     for path, names, found in folder.stored(trials) if folder else ():
-        groups.append(Group(recipes.setdefault(found[0].but_for(names), Recipe(builder, found[0], names)), found, path))
+        recipe = Recipe(builder, found[0], names)
+        if recipes.setdefault(kind := found[0].but_for(names), recipe) is recipe and not serves(recipe, found, traced):
+            raise ValueError(f"{path.parent} holds a different sweep: build has changed. Use another folder.")
+        groups.append(Group(recipes[kind], found, path))
     stored, sharing = {trial for group in groups for trial in group.trials}, dict[Recipe, list[Trial]]()
     for family in grouped((each for each in trials if each not in stored), lambda trial: trial.but_for(trial.numbers)):
-        recipe = traceable(builder, family, traced)
-        for alike in grouped(family, partial(Trial.but_for, names=recipe.traced)):
-            sharing[recipe if recipe.example in alike else Recipe(builder, alike[0], recipe.traced)] = alike
+        sharing.update(recipes_for(builder, family, traced))
 
     seats = seats_at(sites, max(map(bytes_of, [*recipes.values(), *sharing])), [data.batches, *data.held.values()])
     for recipe, alike in sharing.items():

@@ -1,7 +1,7 @@
 """What a sweep returns."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
@@ -76,9 +76,6 @@ class Runs(Sequence[SweepRun]):
     def __getitem__(self, index: int | slice) -> "SweepRun | Runs":
         return Runs(self._runs[index], self._early_stopping) if isinstance(index, slice) else self._runs[index]
 
-    def __iter__(self) -> Iterator[SweepRun]:
-        return iter(self._runs)
-
     def __len__(self) -> int:
         return len(self._runs)
 
@@ -102,11 +99,12 @@ class Runs(Sequence[SweepRun]):
     def top(self, count: int, by: str | None = None, mode: Mode = None) -> "Runs":
         """Return up to `count` runs that did not diverge, the best first.
 
-        `by` names a column of the history: by default what early stopping monitored, else `val_loss`, else `loss`.
-        `mode` is as for `EarlyStopping`. One fold may be easier than another, so folds are ranked by their mean.
+        `by` names a column of the history: by default what early stopping monitored, else the first validation set's
+        loss, else `loss`. `mode` is as for `EarlyStopping`. Some folds are easier, so folds are ranked by their mean.
         """
         sound = self._sound()
-        judge = self._early_stopping or EarlyStopping(monitor="val_loss" if "val_loss" in sound[0].history else "loss")
+        held = (name for name in sound[0].history if name.startswith("val_") and name.endswith("_loss"))
+        judge = self._early_stopping or EarlyStopping(monitor=next(held, "loss"))
         if by not in (None, judge.monitor) or mode:
             judge = EarlyStopping(monitor=by or judge.monitor, mode=mode)
         if lacking := [run for run in sound if judge.monitor not in run.history]:
@@ -158,7 +156,8 @@ class Runs(Sequence[SweepRun]):
         total, inputs = None, _in_one_order(x)
         for run in sound:
             outputs = predict(run.objective.model if model is None else model, run.state, inputs, **options)
-            outputs = jax.tree.map(np.asarray, through(outputs) if through else outputs)
+            # Booleans would not add up, and narrow floats only roughly.
+            outputs = jax.tree.map(lambda x: np.asarray(x) * np.float32(1), through(outputs) if through else outputs)
             total = outputs if total is None else jax.tree.map(np.add, total, outputs)
         return jax.tree.map(lambda leaf: leaf / len(sound), total)
 

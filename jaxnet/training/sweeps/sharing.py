@@ -1,7 +1,7 @@
 """Which runs can share a program, and the step that they share."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,10 +17,11 @@ from jaxnet.programs.tracing import Trace
 from jaxnet.training.fitting import first_run
 from jaxnet.training.objective import Metrics
 from jaxnet.training.step import TrainStep
-from jaxnet.training.sweeps.trials import SEED, Trial, told
+from jaxnet.training.sweeps.trials import SEED, Trial, grouped, told
 from jaxnet.tree import PyTree
 
 type Build = Callable[..., tuple[Any, PyTree, Any]]
+type Tracing = Callable[[Recipe], Trace]
 
 
 class Member(NamedTuple):
@@ -103,29 +104,33 @@ def _scores(step: TrainStep, state: TrainState, batch: PyTree, key: jax.Array) -
     return step.objective.at(state.step)(*weights_of(state), batch, key, False)[1][1]
 
 
-def traceable(builder: Builder, family: list[Trial], traced: Callable[[Recipe], Trace]) -> Recipe:
-    """Given trials that differ only in floats and seeds, find a recipe that traces as many of those as it can."""
-    example = max(family, key=lambda trial: sum(bool(trial.values[name]) for name in trial.numbers))  # 0 hides much
+def recipes_for(builder: Builder, family: list[Trial], traced: Tracing) -> Iterator[tuple[Recipe, list[Trial]]]:
+    """Share trials that differ only in floats and seeds out among as few recipes as `build` allows."""
+    varying = tuple(name for name in family[0].numbers if len({told(trial.values[name]) for trial in family}) > 1)
+    if serves(recipe := Recipe(builder, family[0], varying), family, traced):
+        yield recipe, family
+        return
+    plain = [name for name in varying if not serves(replace(recipe, traced=(name,)), family, traced)] or varying[:1]
+    # Each value may take another branch of the code, which needs other numbers plain.
+    for part in grouped(family, lambda trial: told([trial.values[name] for name in plain])):
+        yield from recipes_for(builder, part, traced)
 
-    def formula(floats: set[str], kind: Callable[[float], Any]) -> str:
-        settings = example.settings | {name: kind(float(example.settings[name])) for name in floats}
-        jaxpr = traced(Recipe(builder, replace(example, settings=settings), ())).jaxpr
+
+def serves(recipe: Recipe, trials: list[Trial], traced: Tracing) -> bool:
+    """Tell whether the code does with the traced values what it does with plain ones."""
+    floats = set(recipe.traced) - {SEED}
+    largest = {name: max((trial.settings[name] for trial in trials), key=abs) for name in floats}  # 0 hides much
+
+    def formula(values: dict[str, Any]) -> str:
+        example = replace(recipe.example, settings=recipe.example.settings | values)
+        jaxpr = traced(Recipe(recipe.builder, example, ())).jaxpr
         return digest_of(jaxpr, [True] * len(jaxpr.outvars), lambda callback: "")
 
-    def tried(*names: str) -> Recipe | None:
-        recipe, floats = Recipe(builder, example, names), set(names) - {SEED}
-        try:
-            traced(recipe)
-            # Code that asks whether a value is a `float` would not fail, but silently do something else. Of these
-            # two kinds, which JAX treats alike, only the first is one.
-            return recipe if not floats or formula(floats, np.float64) == formula(floats, np.array) else None
-        except Exception:  # Code that needs a plain number may fail in any way. A real fault shows again without it.
-            return None
-
-    varying = [name for name in example.numbers if len({told(trial.values[name]) for trial in family}) > 1]
-    if found := tried(*varying):
-        return found
-    found = Recipe(builder, example, ())
-    for name in varying:
-        found = tried(*found.traced, name) or found
-    return found
+    try:
+        traced(recipe)
+        # Code that asks whether a value is a `float` would not fail, but silently do something else.
+        return not floats or formula(largest) == formula({name: np.array(value) for name, value in largest.items()})
+    except Exception:  # Code that needs a plain number may fail in any way.
+        pass
+    traced(replace(recipe, traced=()))  # A real fault shows with plain numbers too.
+    return False

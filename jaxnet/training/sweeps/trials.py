@@ -31,7 +31,9 @@ class Trial:
     @property
     def numbers(self) -> list[str]:
         """The names of the values that a program might take as arguments."""
-        return sorted(name for name, value in self.values.items() if name == SEED or is_float(value))
+        # In a program's float32, `1 - 0.99999` has only three right digits.
+        floats = [name for name, value in self.settings.items() if is_float(value) and not 0 < abs(1 - value) < 5e-4]
+        return sorted([SEED, *floats])
 
     def but_for(self, names: Iterable[str]) -> Hashable:
         """Return what is equal for trials that differ only in these values, or in their folds."""
@@ -80,7 +82,7 @@ def told(value: Any, other: Callable[[Any], Any] = id) -> str:
 
 def label(values: Mapping[str, Any]) -> str:
     """Write settings on one line, for a reader."""
-    shown = (f"{value:.4g}" if is_float(value) else getattr(value, "__name__", value) for value in values.values())
+    shown = (f"{value:g}" if is_float(value) else getattr(value, "__name__", value) for value in values.values())
     return ", ".join(f"{name}={value}" for name, value in zip(values, shown, strict=True))
 
 
