@@ -33,6 +33,7 @@ class Encoding:
     seed: int = 0  # that chose the held-out rows
     split_by: str | None = None  # the column that chose them
     width: int | None = None  # the number of columns, in a table without a header
+    separator: str | None = None  # of such a table, which a few rows of sentences may not show
     depth: int = 16  # the bits in use, in images that are stored with more than 8
     version: int = VERSION
 

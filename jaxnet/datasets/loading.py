@@ -189,7 +189,11 @@ def _split(
     if not (fractions := {name: share for name, share in fractions.items() if share and name not in examples.parts}):
         return {"train": np.arange(len(y))}
     labels = None if task == "regression" else tasks.distinct_labels(y)[1]
-    return splitting.split(groups or splitting.equal_rows(x, columns, notes), labels, fractions, seed)
+    if groups is None:
+        groups = splitting.equal_rows(x, columns, notes)
+    elif groups.column:
+        groups = splitting.joined(groups, splitting.equal_rows(x, columns, []), notes)
+    return splitting.split(groups, labels, fractions, seed)
 
 
 def _text_data(name: str, path: Path, context: int, validation: float, like: Encoding | None) -> Data:

@@ -60,6 +60,23 @@ def equal_rows(x: Cells | np.ndarray, columns: list[Column], notes: list[str]) -
     return Groups(keys)
 
 
+def joined(groups: Groups, equal: Groups, notes: list[str]) -> Groups:
+    """Make one of groups that share an input. Where all shops share their days, say, that would leave no split."""
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    ids, count = np.unique(groups.keys, return_inverse=True)[1], len(groups.keys)
+    if not (shared := np.count_nonzero(ids != ids[equal.keys])):
+        return groups
+    links = coo_array((np.ones(count), (ids, ids[equal.keys])), shape=(count, count))
+    keys = csgraph.connected_components(links, directed=False)[1][ids]
+    what = f"{shared:,} examples repeat an input that occurs under another {groups.column!r}"
+    if groups.in_order or np.bincount(keys).max() > max(count / 5, 2 * np.bincount(ids).max()):
+        notes.append(f"{what}, so held-out inputs may occur in training too.")
+        return groups
+    notes.append(f"{what}. Such groups stay on one side of the split.")
+    return groups._replace(keys=keys)
+
+
 def by_column(cells: Cells, name: str, notes: list[str]) -> Groups:
     """Order rows by a column of dates, years or numbers that seldom repeat, or else group them by its values."""
     (at,) = find_columns(cells.path, cells.names, [name])

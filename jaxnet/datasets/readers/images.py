@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,10 +67,10 @@ def _common_shape(paths: list[Path], size: int | Sequence[int] | None, notes: li
     sizes, channels, depths = [], 1, []
     for path in paths:
         with _opened(path) as image:  # reads the header alone, unless more is asked for
+            if (wide := _wide_pixels(image, path)) is not None:
+                depths.append(max(int(wide.max()).bit_length(), 8))
             may_stay = size is None and image.width != image.height and max(image.size) <= _LARGEST_KEPT
             sizes.append((_upright(image) if may_stay else image).size[::-1])
-            if image.mode.startswith("I"):
-                depths.append(max(int(np.max(image)).bit_length(), 8))
             if image.mode.partition(";")[0] not in _GREY_MODES:
                 channels = 3
     depth = max(depths, default=16)
@@ -87,15 +88,32 @@ def _upright(image: Any) -> Any:
     return import_extra("PIL.ImageOps", "images").exif_transpose(image)
 
 
+def _wide_pixels(image: Any, path: Path) -> np.ndarray | None:
+    """Return the upright pixels of a newly opened image if they have more than 8 bits, without any alpha."""
+    if image.mode.startswith("I"):
+        return np.asarray(_upright(image), np.int64)
+    if not image.tile or not (layout := re.search(r"'RGB[AX]?;16([BLN])'", repr(image.tile[0].args))):
+        return None
+    # Pillow keeps only the high byte of a colour. Told that the bytes lie the other way round, it keeps the low one.
+    stored = layout[0].strip("'")
+    swapped = stored[:-1] + ("L" if layout[1] == "B" else "B")
+    with _opened(path) as again:
+        again.tile = [
+            tile._replace(args=swapped if tile.args == stored else (swapped, *tile.args[1:])) for tile in again.tile
+        ]
+        return (np.asarray(_upright(image), np.int64) << 8 | np.asarray(_upright(again)))[..., :3]
+
+
 def _decode(path: Path, depth: int, height: int, width: int, channels: int) -> np.ndarray:
     pil = import_extra("PIL.Image", "images")
     with _opened(path) as image:
         image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes several times faster at a lower scale
-        image = _upright(image)
+        wide, image = _wide_pixels(image, path), _upright(image)
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is unknown; save the arrays as .npz")
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255, not scale them
-            image = pil.fromarray((np.clip(np.asarray(image, np.int64) >> (depth - 8), 0, 255)).astype(np.uint8))
+        if wide is not None:  # Pillow would clip grey to 255, not scale it
+            pixels = np.clip(wide >> (depth - 8), 0, 255).astype(np.uint8)
+            image = pil.fromarray(np.dstack([pixels, image.getchannel("A")]) if image.mode == "RGBA" else pixels)
         if image.has_transparency_data:
             image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB").resize((width, height), pil.Resampling.BILINEAR)

@@ -6,7 +6,7 @@ Each column's type is decided here, once, over all its rows.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ class Cells:
 
     def __init__(self, database: Any, path: Path, names: list[str], notes: list[str], version: int) -> None:
         self.path, self.names, self.notes, self.version, self._database = path, names, notes, version, database
+        self.separator: str | None = None  # of a text file; a space stands for runs of them
         self.usual_mark: str | None = None  # the decimal mark to assume where this table does not show its own
         doubles = list(self._fetch("try_cast(columns(*) as double)").values())
         counts = np.array(database.execute("select count(columns(*)) from cells").fetchone())
@@ -69,6 +70,7 @@ class Cells:
             at: np.ma.filled(values, np.nan) for at, values in enumerate(doubles) if np.ma.count(values) == counts[at]
         }
         self.rows = np.arange(len(doubles[0]))
+        self._written: dict[int, np.ndarray] = {}
         self._texts: dict[int, np.ndarray] = {}
         self._parsed: dict[tuple[int, str], np.ndarray] = {}
         self._readings: dict[int, dict[str, np.ndarray]] = {}
@@ -78,12 +80,17 @@ class Cells:
 
     def written(self, at: int) -> np.ndarray:
         """Return a column as strings, without the spaces around them."""
-        return self._strings(at, missing=())[self.rows]
+        return self._strings(at)[self.rows]
 
     def text(self, at: int) -> np.ndarray:
         """Return a column as strings, with "" for a missing cell."""
         if at not in self._texts:
-            self._texts[at] = self._strings(at, MISSING)
+            cells = self._strings(at)
+            if at in self._plain:
+                self._texts[at] = np.where(np.isnan(self._plain[at]), "", cells)
+            else:
+                missing = {cell for cell in set(cells) if cell.lower() in MISSING}
+                self._texts[at] = np.where([cell in missing for cell in cells] if missing else False, "", cells)
         return self._texts[at][self.rows]
 
     def parsed(self, at: int, parse: Callable[[str, str], float], how: str) -> np.ndarray:
@@ -102,12 +109,16 @@ class Cells:
         """Tell which cells of a column hold something."""
         return ~np.isnan(self._plain[at][self.rows]) if at in self._plain else self.text(at) != ""
 
+    def percent(self, at: int) -> np.ndarray:
+        """Tell which cells of a column have a percent sign."""
+        return np.zeros(len(self), bool) if at in self._plain else np.array(["%" in cell for cell in self.text(at)])
+
     def numbers(self, at: int, required: bool = False) -> np.ndarray | None:
         """Return a column as floats with NaN for a missing cell, or None if it is text.
 
         A column that is neither, such as numbers with a stray word among them, is an error.
         """
-        if at in self._plain and "," not in self._marks_of_unusual_columns and not self._may_be_grouped(at):
+        if at in self._plain and "," not in self._marks_of_unusual_columns and at not in self._maybe_grouped:
             values = self._plain[at][self.rows]
             self.refuse(at, np.isinf(values), "which is not finite. Correct or empty that cell.")
             return values
@@ -133,6 +144,10 @@ class Cells:
     def _marks_of_unusual_columns(self) -> set[str]:
         marks = self._marks(at for at in range(len(self.names)) if at not in self._plain)
         return marks | {self.usual_mark} if self.usual_mark else marks
+
+    @cached_property
+    def _maybe_grouped(self) -> set[int]:
+        return set(filter(self._may_be_grouped, self._plain))
 
     def _may_be_grouped(self, at: int) -> bool:
         """Tell quickly whether a plain column is like 950 and 1.200, where the point may part thousands."""
@@ -192,11 +207,14 @@ class Cells:
                 f"{self.rows[first] + 1}, {reason}"
             )
 
-    def _strings(self, at: int, missing: Container[str]) -> np.ndarray:
-        cells = np.ma.filled(self._fetch(f"c{at}::varchar as cell")["cell"], "").tolist()
-        tidy = {cell: unicodedata.normalize("NFC", cell).strip("\0").strip() for cell in set(cells)}
-        tidy = {cell: "" if text.lower() in missing else text for cell, text in tidy.items()}
-        return np.array([tidy[cell] for cell in cells], object)
+    def _strings(self, at: int) -> np.ndarray:
+        if at not in self._written:
+            cells = np.ma.filled(self._fetch(f"trim(c{at}::varchar, e' \\t\\n') as cell")["cell"], "")
+            if at not in self._plain:
+                tidy = {cell: unicodedata.normalize("NFC", cell).strip("\0").strip() for cell in set(cells)}
+                cells = np.array([tidy[cell] for cell in cells], object)
+            self._written[at] = cells
+        return self._written[at]
 
     def _fetch(self, expression: str) -> dict[str, np.ndarray]:
         return self._database.execute(f"select {expression} from cells").fetchnumpy()

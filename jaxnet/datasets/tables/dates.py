@@ -11,9 +11,9 @@ from jaxnet.datasets.tables.cells import Cells
 
 # A zone is ignored: what people do follows the clock on their own wall.
 _CLOCK = re.compile(
-    r"(?:^|[T\s,]+)(\d\d?):([0-5]\d)(?::(\d\d(?:\.\d+)?))? ?([AaPp][Mm])? ?(Z|UTC|GMT|[+-][\d:]{2,5})?$"
+    r"(?:^|[T\s,]+)(\d\d?):([0-5]\d)(?::(\d\d(?:\.\d+)?))? ?([AaPp][Mm])? ?(Z|UTC|[A-Z]{2,3}T)? ?([+-][\d:]{2,5})?$"
 )
-_EITHER = ("%Y/%m/%d", "%Y.%m.%d", "%Y/%m", "%d.%m.%Y", "%d/%b/%Y", "%d/%b/%y", "%b/%d/%Y", "%b/%Y")
+_EITHER = ("%Y/%m/%d", "%Y.%m.%d", "%Y/%m", "%d.%m.%Y", "%d.%m.%y", "%d/%b/%Y", "%d/%b/%y", "%b/%d/%Y", "%b/%Y")
 _ORDERS = {"day first": ("%d/%m/%Y", "%d/%m/%y"), "month first": ("%m/%d/%Y", "%m/%d/%y")}
 _CYCLES = {"hour": 0, "weekday": 7, "day": 31, "month": 365}  # in days
 WIDTHS = {"hour": 26, "weekday": 7, "day": 1, "month": 14}
@@ -21,7 +21,7 @@ WIDTHS = {"hour": 26, "weekday": 7, "day": 1, "month": 14}
 
 def is_date(cell: str) -> bool:
     """Tell whether a cell is a date, a time of day, or both."""
-    return any(np.isfinite(_moment(cell, order)) for order in _ORDERS)
+    return any(_moment(cell, order) < np.inf for order in _ORDERS)
 
 
 def find_order(cells: Cells, at: int) -> str | None:
@@ -39,7 +39,8 @@ def read_days(cells: Cells, at: int, order: str) -> np.ndarray:
     """Return a column as days since 1970, with NaN for a missing cell."""
     order = _order(cells, at) if order == "either" else order
     days = cells.parsed(at, _moment, order if order in _ORDERS else "day first")
-    cells.refuse(at, np.isinf(days), "unlike the column's other dates. Write it like 2024-01-31, or nothing.")
+    cells.refuse(at, np.isneginf(days), "whose year is unclear. Write dates like 2024-01-31.")
+    cells.refuse(at, np.isinf(days), "but the column is one of dates. Write it like 2024-01-31, or nothing.")
     return days
 
 
@@ -68,8 +69,8 @@ def calendar(days: np.ndarray, part: str) -> np.ndarray:
 def _order(cells: Cells, at: int) -> str:
     """Find the order under which the most cells are dates."""
     readings = {order: cells.parsed(at, _moment, order) for order in _ORDERS}
-    first, second = sorted(readings, key=lambda order: np.isinf(readings[order]).sum())
-    if np.isinf(readings[second]).sum() > np.isinf(readings[first]).sum():
+    first, second = sorted(readings, key=lambda order: np.isposinf(readings[order]).sum())
+    if np.isposinf(readings[second]).sum() > np.isposinf(readings[first]).sum():
         return first
     differs = (readings[first] != readings[second]) & ~np.isnan(readings[first])
     cells.refuse(at, differs, "where the day or the month may come first. Write dates like 2024-01-31.")
@@ -77,7 +78,7 @@ def _order(cells: Cells, at: int) -> str:
 
 
 def _moment(cell: str, order: str) -> float:
-    """Read one cell, with infinity for what is no date."""
+    """Read one cell, with infinity for what is no date, and minus infinity for a date of an unclear year."""
     if len(cell) > 60:
         return np.inf
     if not (clock := _CLOCK.search(cell)):
@@ -90,11 +91,15 @@ def _moment(cell: str, order: str) -> float:
 @lru_cache(2**16)  # time stamps share their days, and strptime is slow
 def _day(text: str, order: str) -> float:
     text = re.sub(r"^(\d{4})(\d\d)(\d\d)(\.0)?$", r"\1/\2/\3", text)
-    text = re.sub(r"^(\d\d)\.(\d\d)\.(\d\d)$", lambda m: f"{m[1]}.{m[2]}.{1969 + (int(m[3]) - 69) % 100}", text)
+    if re.fullmatch(r"\d\.\d+\.\d\d|\d+\.\d\.\d\d", text):  # a version, such as 1.2.10
+        return np.inf
+    text = re.sub(r"(?<=\d)(\.|st|nd|rd|th)(?=,? )", "", text)
     text = re.sub(r"^(Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ", "", text)
     text = re.sub(r"([A-Za-z]{3})[A-Za-z]*\.?", r"\1", text)  # a month by its first letters
     for form in (*_EITHER, *_ORDERS[order]):
         with suppress(ValueError):
             day = datetime.strptime(re.sub(r",? +|-", "/", text), form)
+            if "%y" in form and day.year >= 2030:  # spreadsheets take 30 for 1930, and in 24-01-30 it is the day
+                return -np.inf
             return (day - datetime(1970, 1, 1)).days if day.year >= 1500 else np.inf  # 1037-5 is some code
     return np.inf

@@ -44,33 +44,39 @@ def find_header(lines: list[str], wanted: Sequence[str]) -> Row:
 
     candidates = [row for separator in _SEPARATORS for row in _rows(lines, separator)]
     if not any(fit(row)[0] for row in candidates):
-        first = first_row(lines)
+        first = _first_row(lines)
         candidates = [row for row in _rows(lines, first.separator) if len(row.cells) == len(first.cells)] or [first]
     best = max(candidates, key=fit)
     # Under columns named 0, 1, 2 a row of data has more words than the header, which is the first row that full.
     return next(row for row in candidates if shape(row) == shape(best) and filled(row) >= filled(best))
 
 
-def first_row(lines: list[str]) -> Row:
+def numbered(lines: list[str], separator: str | None) -> Row:
+    """Make up a header of numbers from 1 for lines that have none."""
+    first = _first_row(lines, separator)
+    return Row(first.separator, 0, [str(at + 1) for at in range(len(first.cells))])
+
+
+def _first_row(lines: list[str], known: str | None = None) -> Row:
     """Return the first row of the usual width, under the separator that gives the most rows one width."""
-    # In a tie the comma comes last, since numbers and sentences hold commas too.
-    (share, width), separator = max(((_evenness(lines, mark), mark) for mark in "\t;|,"), key=lambda pair: pair[0][0])
+    marks = known or "\t;|,"  # in a tie the comma comes last, since numbers and sentences hold commas too
+    (share, width), separator = max(((_evenness(lines, mark), mark) for mark in marks), key=lambda pair: pair[0][0])
     if share <= 0.5:
-        separator, width = "\t", 1
+        separator, width = known or "\t", 1
     return next((row for row in _rows(lines, separator) if len(row.cells) == width), Row(separator, 0, []))
 
 
-def spaces_as_tabs(lines: list[str], wanted: Sequence[str], even_beside_tabs: bool) -> list[str]:
-    """Rewrite a table whose cells are parted by runs of spaces. Any other is returned as it is."""
-
-    def tabbed(some: list[str]) -> list[str]:
-        return ["\t".join(re.findall(r'(?:"[^"]*")+|\S+', line)) + "\n" for line in some]
-
+def is_spaced(lines: list[str], wanted: Sequence[str], even_beside_tabs: bool) -> bool:
+    """Tell whether cells are parted by runs of spaces."""
     head, others = lines[:HEADER_WITHIN], ",;|" if even_beside_tabs else _SEPARATORS
     if any(_evenness(head, separator)[0] > 0.5 for separator in others) or _evenness(tabbed(head), "\t")[0] <= 0.8:
-        return lines
-    is_named = wanted and set(map(name_key, wanted)) <= set(map(name_key, find_header(head, wanted).cells))
-    return lines if is_named else tabbed(lines)
+        return False
+    return not (wanted and set(map(name_key, wanted)) <= set(map(name_key, find_header(head, wanted).cells)))
+
+
+def tabbed(lines: list[str]) -> list[str]:
+    """Put a tab in place of each run of spaces outside quotes."""
+    return ["\t".join(re.findall(r'(?:"[^"]*")+|\S+', line)) + "\n" for line in lines]
 
 
 def with_stray_quotes_escaped(lines: list[str], width: int) -> list[str]:

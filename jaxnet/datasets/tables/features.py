@@ -12,12 +12,13 @@ from jaxnet.datasets.tables.parsing import find_columns
 
 MAX_CATEGORIES = 200
 _LEAST_LIMIT = 10.0  # standard deviations
-_PIECES, _MOST_PIECES = 16, 1024  # between the quantiles of one column, and of all
+_MOST_PIECES = 512  # between quantiles, in all columns
 
 type Column = dict[str, Any]
 """A `name`, and by the column's kind: `categories`; `terms` and `weights`; or a `mean`, `scale` and `limit`, to which
 dates add their `order` and `calendar`. With `empty`, a last feature tells whether the cell is empty.
-`quantiles` are those of the standardised value, for a model that cuts it into pieces."""
+`quantiles` are those of the standardised value, for a model that cuts it into pieces. With `percent`, numbers
+are written with that sign."""
 
 
 def kind_of(column: Column) -> str:
@@ -52,7 +53,8 @@ def comparable(cells: Cells, at: int, column: Column) -> np.ndarray:
 def fit_columns(cells: Cells, columns: list[Column], rows: np.ndarray, notes: list[str]) -> list[Column]:
     """Add to each column what the training `rows` show of it."""
     fitted = []
-    pieces = min(_PIECES, _MOST_PIECES // max(sum(kind_of(column) in ("number", "dates") for column in columns), 1))
+    numbers = sum(kind_of(column) in ("number", "dates") for column in columns)
+    pieces = min(max(len(rows) // 400, 16), 64, _MOST_PIECES // max(numbers, 1))
     for at, column in placed(cells, columns):
         is_text = kind_of(column) in ("categories", "text")
         values = (cells.text(at) if is_text else comparable(cells, at, column))[rows]
@@ -72,10 +74,12 @@ def fit_columns(cells: Cells, columns: list[Column], rows: np.ndarray, notes: li
             mean, scale = standard_scale(values)
             limit = max(_LEAST_LIMIT, np.abs(values - mean).max() / scale) if np.ptp(values) else 0.0
             column |= {"mean": mean, "scale": scale, "limit": float(limit)}
-            quantiles = np.quantile((values - mean) / scale, np.linspace(0, 1, pieces + 1), method="nearest")
+            # Of the distinct values, or a column that is mostly zeros would get one piece for all the rest.
+            quantiles = np.quantile((np.unique(values) - mean) / scale, np.linspace(0, 1, pieces + 1), method="nearest")
             quantiles = np.unique(quantiles.round(5).astype(np.float32))
             column |= {"quantiles": quantiles.tolist()} if len(quantiles) > 2 else {}
             column |= {"calendar": dates.cycles_in(values)} if kind_of(column) == "dates" else {}
+            column |= {"percent": True} if cells.percent(at)[rows].any() else {}
         fitted.append(column)
     return fitted
 
@@ -100,6 +104,10 @@ def encode_columns(cells: Cells, columns: list[Column], notes: list[str]) -> np.
         else:
             values = comparable(cells, at, column)
             empty = np.isnan(values)
+            if cells.version > 1:  # 12% may be 12 or 0.12 to a file that has no sign
+                unlike = (cells.percent(at) != column.get("percent", False)) & ~empty & (values != 0)
+                having = "with" if column.get("percent") else "without"
+                cells.refuse(at, unlike, f"but its training rows are written {having} a percent sign. Write all alike.")
             # A column that hardly varied in training would otherwise swamp the rest when it does vary.
             own[0] = np.nan_to_num((values - column["mean"]) / column["scale"]).clip(-column["limit"], column["limit"])
             if column.get("calendar"):

@@ -25,10 +25,13 @@ MAX_COLUMNS = 20_000
 _NUMERIC = r"(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\([\d, ]*\))"
 
 
-def read_cells(path: Path, wanted: Sequence[str], header: bool | None = None, version: int = VERSION) -> Cells:
+def read_cells(
+    path: Path, wanted: Sequence[str], header: bool | None = None, version: int = VERSION, separator: str | None = None
+) -> Cells:
     """Read a table, and find its header by the columns `wanted`. Without a `header`, columns are numbered from 1.
 
-    If `header` is None, a file whose first row looks like data is refused.
+    If `header` is None, a file whose first row looks like data is refused. A `separator` is that of a text file
+    without a header.
     """
     duckdb = import_extra("duckdb", "tables")
     # Left to itself, DuckDB fetches extensions from the network and spills into the working folder.
@@ -39,16 +42,22 @@ def read_cells(path: Path, wanted: Sequence[str], header: bool | None = None, ve
         raise ValueError(f"{path} names its columns, as every such file does. Leave out --no-header.")
     try:
         if kind in _PARQUET:
+            database.execute("set timezone = 'UTC'")  # or the hours would depend on the machine
             names = _load_parquet(database, path, vectors=version > 1)
         elif kind in _JSON:
             lines = records.json_lines(path)
             names = _load_lines(database, path, lines, delimited.Row(",", 1, next(csv.reader(lines))))
-        else:
-            lines = records.workbook_lines(path, wanted, notes) if kind in _WORKBOOKS else _text_lines(path, wanted)
-            row = delimited.first_row(lines) if header is False else delimited.find_header(lines, wanted)
-            if header is False:
-                row = delimited.Row(row.separator, 0, [str(at + 1) for at in range(len(row.cells))])
+        elif kind in _WORKBOOKS:
+            lines = records.workbook_lines(path, wanted, notes)
+            row = delimited.numbered(lines, ",") if header is False else delimited.find_header(lines, wanted)
             names = _load_lines(database, path, lines, row)
+        else:
+            lines = _text_lines(path)
+            if separator == " " or (not separator and delimited.is_spaced(lines, wanted, kind in _SPACED)):
+                lines, separator = delimited.tabbed(lines), " "
+            known = "\t" if separator == " " else separator
+            row = delimited.numbered(lines, known) if header is False else delimited.find_header(lines, wanted)
+            names, separator = _load_lines(database, path, lines, row), separator or row.separator
     except duckdb.Error as error:
         if ragged := re.search(r"Line: (\d+).*Expected Number of Columns: (\d+) Found: (\d+)", str(error), re.S):
             line, expected, found = ragged.groups()
@@ -59,6 +68,7 @@ def read_cells(path: Path, wanted: Sequence[str], header: bool | None = None, ve
         reason = " ".join(str(error).partition("Possible")[0].split())[:300]
         raise ValueError(f"{path} cannot be read as a table, and may be truncated: {reason}") from error
     cells = Cells(database, path, names, notes, version)
+    cells.separator = separator
     cells.usual_mark = "." if kind in _PARQUET | _JSON | _WORKBOOKS else None
     if header is None and kind not in _PARQUET | _JSON and _names_are_data(cells):
         raise ValueError(
@@ -96,6 +106,8 @@ def _names_are_data(cells: Cells) -> bool:
     for at, name in enumerate(cells.names):
         if not name or name.lower() in MISSING:
             continue
+        if cells.plain(at) is not None and cells.filled(at).any() and not _is_value(name):
+            return False  # as below, but without spelling out the numbers
         text = cells.text(at)
         below = set(text[:1000]) - {"", name}
         if below and sum(map(_is_value, below)) > 0.9 * len(below) and not _is_value(name):
@@ -144,17 +156,17 @@ def _load_parquet(database: Any, path: Path, vectors: bool) -> list[str]:
     return [name for name, _ in columns]
 
 
-def _text_lines(path: Path, wanted: Sequence[str]) -> list[str]:
+def _text_lines(path: Path) -> list[str]:
     lines = re.findall(".*\n|.+", "".join(text_pieces(path)))
     if lines and "\0" in lines[0]:
         raise ValueError(f"{path} is not text: it holds zero bytes. Save it again as UTF-8.")
-    return delimited.spaces_as_tabs(lines, wanted, even_beside_tabs=suffix(path) in _SPACED)
+    return lines
 
 
 def _load_lines(database: Any, path: Path, lines: list[str], header: delimited.Row) -> list[str]:
     separator, end, names = header
     _check_width(path, len(names))
-    rows = lines[end:]
+    rows, columns = lines[end:], {f"c{at}": "varchar" for at in range(len(names))}
     if separator == "\t":
         rows = delimited.with_stray_quotes_escaped(rows, len(names))
     with tempfile.TemporaryDirectory() as folder:
@@ -166,7 +178,7 @@ def _load_lines(database: Any, path: Path, lines: list[str], header: delimited.R
             out.writelines("\n" if line.isspace() else line for line in rows)
         database.execute(
             """create table cells as from read_csv($path, columns = $columns, delim = $separator, quote = '"',
-            escape = '"', header = false, auto_detect = false, hive_partitioning = false)""",
-            {"path": str(copy), "separator": separator, "columns": {f"c{at}": "varchar" for at in range(len(names))}},
+            escape = '"', header = false, skip = $end, auto_detect = false, hive_partitioning = false)""",
+            {"path": str(copy), "separator": separator, "end": end, "columns": columns},
         )
     return names

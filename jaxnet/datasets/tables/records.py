@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnet.datasets.examples import listed
-from jaxnet.datasets.files import open_bytes, text_pieces
+from jaxnet.datasets.files import open_bytes, suffix, text_pieces
 from jaxnet.datasets.tables.delimited import find_header, name_key
 from jaxnet.errors import import_extra
 
@@ -27,7 +27,7 @@ def workbook_lines(path: Path, wanted: Sequence[str], notes: list[str]) -> list[
         with open_bytes(path) as file, calamine.CalamineWorkbook.from_filelike(file) as book:
             for sheet in book.sheets_metadata:
                 if sheet.visible == calamine.SheetVisibleEnum.Visible:
-                    rows = book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(preserve_errors=True)
+                    rows = _sheet_rows(book, sheet.name, has_merged=suffix(path) != ".ods")
                     sheets |= {sheet.name: _csv_lines(map(spelled, row) for row in rows)} if rows else {}
     except calamine.CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook, and may be truncated: {error}") from error
@@ -38,6 +38,18 @@ def workbook_lines(path: Path, wanted: Sequence[str], notes: list[str]) -> list[
     if others := [other for other in sheets if other != name]:
         notes.append(f"Read the sheet {name!r}, and left out {listed(others)}.")
     return sheets[name]
+
+
+def _sheet_rows(book: Any, name: str, has_merged: bool) -> list[list[Any]]:
+    """Read a sheet. A cell that is merged down several rows holds for each of them."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=has_merged)
+    rows = sheet.to_python(preserve_errors=True)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merged and rows else ():
+        first, at = top - sheet.start[0], left - sheet.start[1]
+        if first >= 0 and 0 <= at < len(rows[0]):
+            for row in rows[first + 1 : first + 1 + bottom - top]:
+                row[at] = rows[first][at]
+    return rows
 
 
 def json_lines(path: Path) -> list[str]:

@@ -25,12 +25,12 @@ def read_table(path: Path, target: str | None, task: Any, header: bool | None, l
         raise ValueError(f"{path} has a single column, so there is nothing to predict {target!r} from.")
     notes, name = drop_rows_without_data(cells), cells.names[at]
     written, text = cells.written(at), cells.text(at)
-    codes = [bool(re.fullmatch("[A-Z]{2}", cell)) for cell in set(text) - {""}]
+    codes = [len(cell) == 2 and cell.isalpha() and cell.isupper() for cell in set(text) - {""}]
     if "NA" in written and ("NA" in like.classes if like else sum(codes) > len(codes) / 2):
         text = np.where(written == "NA", written, text)
         notes.append(f"Among codes of two letters, NA counts as a class of {name!r}. Leave a missing one empty.")
     # Codes such as 007 are names, though they read as numbers.
-    coded = task != "regression" and any(re.match(r"0\d+$", cell) for cell in set(text))
+    coded = task != "regression" and any(map(re.compile(r"0\d+").fullmatch, text))
     y = None if coded else cells.numbers(at, required=task == "regression")
     kept = text != "" if y is None else ~np.isnan(y)
     if not kept.any():
@@ -38,6 +38,12 @@ def read_table(path: Path, target: str | None, task: Any, header: bool | None, l
     if not kept.all():
         held = listed(sorted(map(repr, set(written[~kept]))), 3)
         notes.append(f"Dropped {(~kept).sum():,} of {len(kept):,} rows, which have no {name!r}, only {held}.")
+    if y is not None and cells.version > 1:
+        signed = cells.percent(at)
+        cells.refuse(at, signed.any() & ~signed & kept & (y != 0), "but others have a percent sign. Write all alike.")
+        if _ends_in_its_sum(y[kept]):
+            kept[np.flatnonzero(kept)[-1]] = False
+            notes.append(f"Dropped the last row, whose {name!r} is the sum of the others.")
     cells.rows, text = cells.rows[kept], text[kept]
     if y is None:
         names = categories_of(text)
@@ -47,13 +53,14 @@ def read_table(path: Path, target: str | None, task: Any, header: bool | None, l
         task = task or tasks.infer_task(y, is_table=True)
         if task != "regression" and cells.version > 1:
             y = text if (y % 1).any() else _one_spelling(text, y, like.classes if like else ())
-    facts = {"decimal_mark": cells.decimal_mark, "width": len(cells.names) if header is False else None}
+    facts: dict[str, Any] = {"decimal_mark": cells.decimal_mark}
+    facts |= {"width": len(cells.names), "separator": cells.separator} if header is False else {}
     return Examples({"train": (cells, y)}, task, notes=notes, facts=facts)
 
 
 def read_like(path: Path, wanted: list[str], like: Encoding) -> Cells:
     """Read a table as an earlier one was read. Numbered columns may lack the target."""
-    cells = read_cells(path, wanted, like.width is None, like.version)
+    cells = read_cells(path, wanted, like.width is None, like.version, like.separator)
     cells.usual_mark = cells.usual_mark or like.decimal_mark
     if like.width not in (None, len(cells.names)):
         if len(cells.names) + 1 != like.width:
@@ -62,6 +69,13 @@ def read_like(path: Path, wanted: list[str], like: Encoding) -> Cells:
             )
         cells.names = [name for at in range(like.width) if (name := str(at + 1)) != like.target]
     return cells
+
+
+def _ends_in_its_sum(y: np.ndarray) -> bool:
+    """Tell a last row of totals by its value, as its label may be in any language or absent."""
+    others = y[:-1]
+    stands_out = np.count_nonzero(others) >= 10 and abs(y[-1]) > 2 * np.abs(others).max()
+    return bool(stands_out and np.isclose(y[-1], others.sum(), rtol=1e-3, atol=0))
 
 
 def _one_spelling(text: np.ndarray, numbers: np.ndarray, known: tuple[str, ...]) -> np.ndarray:
@@ -80,8 +94,8 @@ def drop_rows_without_data(cells: Cells) -> list[str]:
         notes.append(f"Dropped rows that repeat the header: {headers.sum():,}.")
     filled = np.stack([cells.filled(at) for at in range(len(cells.names))], axis=1)
     cells.rows, filled = cells.rows[filled.any(axis=1)], filled[filled.any(axis=1)]
-    if len(cells) > 1:
-        first = cells.text(int(filled[-1].argmax()))
+    if len(cells) > 1 and cells.plain(at := int(filled[-1].argmax())) is None:
+        first = cells.text(at)
         if re.fullmatch(r"(grand )?(totals?|sum):?", first[-1], re.I) and (first == first[-1]).sum() == 1:
             cells.rows = cells.rows[:-1]
             notes.append(f"Dropped the last row, {first[-1]!r}.")

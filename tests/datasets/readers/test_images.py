@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -140,6 +143,20 @@ def test_few_bits_in_wide_files_keep_their_shades(tmp_path):
     data = jn.datasets.load(tmp_path)
     assert set(data.arrays["train"][0].flat) == {25, 255}
     assert jn.datasets.load_inputs(tmp_path / "dark/0.tif", data.encoding)[0].max() == 25
+
+
+@pytest.mark.parametrize("alpha", [(), (65535,)])
+def test_few_bits_in_wide_colour_files_keep_their_shades(tmp_path, alpha):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 1, 1, 16, 6 if alpha else 2, 0, 0, 0),
+        b"IDAT": zlib.compress(b"\0" + np.array([100, 600, 1023, *alpha], ">u2").tobytes()),
+        b"IEND": b"",
+    }
+    png = b"".join(struct.pack(f">I4s{len(c)}sI", len(c), k, c, zlib.crc32(k + c)) for k, c in chunks.items())
+    for name in ("a/1", "a/2", "b/1", "b/2"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + png)
+    assert jn.datasets.load(tmp_path).arrays["train"][0][0].tolist() == [[[25, 150, 255]]]
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "jpg"])

@@ -42,6 +42,8 @@ def least_squares_error(data):
         "%a, %d %b %Y",
         "%B %d, %Y",
         "%Y%m%d",
+        "%d.%m.%y",
+        "%d. %B %Y %H:%M CET",
     ],
 )
 def test_dates_as_people_write_them(save, form):
@@ -70,6 +72,22 @@ def test_the_order_of_day_and_month_is_never_guessed(save):
         jn.datasets.load_inputs(new, iso)
 
 
+@pytest.mark.parametrize("cell", ["31/01/55", "31.01.55", "24-01-30"])
+def test_a_year_of_two_digits_is_never_guessed(save, cell):
+    with pytest.raises(ValueError, match=f"'{cell}' in data row 21, whose year is unclear"):
+        jn.datasets.load(save("when;y", [*([f"24-01-{n + 1:02}", n / 7] for n in range(20)), [cell, 1]]), target="y")
+
+
+def test_percentages_and_fractions_are_not_mixed(save):
+    rows = [[f"{n % 9 + 1}%", n / 7] for n in range(30)]
+    like = jn.datasets.load(save("rate;y", rows), target="y").encoding
+    with pytest.raises(ValueError, match="'0.05' in data row 1, .* with a percent sign"):
+        jn.datasets.load_inputs(save("rate", [[0.05]]), like)
+    for target in ("y", "rate"):
+        with pytest.raises(ValueError, match="'0.05' in data row 31, .* percent sign"):
+            jn.datasets.load(save("rate;y", [*rows, [0.05, 1]]), target=target)
+
+
 def test_the_calendar_and_the_trend_carry_over_to_later_rows(save):
     moments = [START + timedelta(hours=5 * int(n)) for n in np.random.default_rng(0).permutation(300)]
     rows = [[t, (t - START) / timedelta(days=2) + 9 * (t.weekday() == 5) + 4 * (t.hour == 17)] for t in moments]
@@ -87,6 +105,16 @@ def test_groups_stay_whole_and_are_no_feature(save):
     assert data.encoding.shape == (1,)
     assert_repeats(path, data)
     assert len(jn.datasets.load(save("x;y", [[1.5, 0], [2.5, 1]]), like=data.encoding).test) == 2
+
+
+def test_groups_that_share_an_input_stay_together(save):
+    path = save("patient;x;y", [[f"p{n // 3}", n % 60 / 7, n / 9] for n in range(120)])  # each is entered twice
+    data = jn.datasets.load(path, target="y", split_by="patient", validation=0.25)
+    assert sum(len(np.unique(x)) for x, _ in data.arrays.values()) == 60
+    assert_repeats(path, data)
+    path = save("shop;x;y", [[f"s{n // 30}", n % 30 / 7, n / 9] for n in range(120)])
+    data = jn.datasets.load(path, target="y", split_by="shop")
+    assert len(data.test) == 30 and "may occur in training too" in data.notes[-1]
 
 
 def test_equal_rows_stay_on_one_side(save, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import jaxnet as jn
 from jaxnet.datasets.files import text_pieces
 from jaxnet.datasets.tables.parsing import read_cells
+from jaxnet.datasets.unlabelled import read_rows
 
 ROWS = [[n * n % 17 + 0.125 * (n % 2), ["Málaga", "Zürich"][n % 2], "abc"[n % 3]] for n in range(30)]
 NAMES = ["size", "city", "kind"]
@@ -20,7 +21,7 @@ def csv_of(path, rows, separator=","):
     return path
 
 
-def workbook(path, sheets):
+def workbook(path, sheets, merged=""):
     def cell(value):
         if isinstance(value, str):
             return f'<c t="e"><v>{value}</v></c>' if "#" in value else f'<c t="inlineStr"><is><t>{value}</t></is></c>'
@@ -36,7 +37,9 @@ def workbook(path, sheets):
         book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{''.join(links)}</Relationships>")
         for name, rows in sheets.items():
             content = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{content}</sheetData></worksheet>")
+            content = f"<sheetData>{content}</sheetData>"
+            content += f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>' if merged else ""
+            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet>{content}</worksheet>")
     return path
 
 
@@ -57,6 +60,18 @@ def test_workbooks_json_and_headerless_files_hold_the_same_table(tmp_path):
 def test_a_failed_formula_in_a_workbook_is_no_empty_cell(tmp_path):
     with pytest.raises(ValueError, match="'#DIV/0!' in data row 31"):
         jn.datasets.load(workbook(tmp_path / "t.xlsx", {"S": [NAMES, *ROWS, ["#DIV/0!", "x", "a"]]}), target="kind")
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    book = workbook(tmp_path / "t.xlsx", {"S": [["x", "city"], [1, "Oslo"], [2], [3, "Rome"], [4]]}, merged="B2:B3")
+    assert list(read_cells(book, ["x"]).text(1)) == ["Oslo", "Oslo", "Rome", ""]
+
+
+def test_the_hours_in_parquet_do_not_depend_on_the_machine(tmp_path, monkeypatch):
+    duckdb.sql(f"copy (select timestamptz '2024-01-31 09:00:00+02' t) to '{tmp_path / 't.parquet'}'")
+    in_tokyo = duckdb.connect().execute("set timezone = 'Asia/Tokyo'")
+    monkeypatch.setattr(duckdb, "connect", lambda **options: in_tokyo)
+    assert read_cells(tmp_path / "t.parquet", []).text(0)[0].startswith("2024-01-31 07:00")
 
 
 def test_vectors_are_features(tmp_path):
@@ -98,6 +113,13 @@ def test_a_headerless_file_to_predict_on_may_lack_the_target(tmp_path):
     np.testing.assert_array_equal(x, expected[:2])
     with pytest.raises(ValueError, match="has 4 columns"):
         jn.datasets.load_inputs(csv_of(tmp_path / "new.csv", [[1, 2, 3, 4]]), like)
+
+
+@pytest.mark.parametrize("new", [["Great phone"], ["Well, it broke", "Sadly, no good"], ["It is very good"]])
+def test_sentences_to_predict_on_are_not_cut_into_columns(tmp_path, new):
+    rows = [[f"It was fine, number {n}", n % 2] for n in range(30)]
+    like = jn.datasets.load(csv_of(tmp_path / "t.txt", rows, "\t"), target="2", header=False).encoding
+    assert list(read_rows(csv_of(tmp_path / "new.txt", zip(new)), like, []).text(0)) == new
 
 
 def test_quotes_between_tabs(tmp_path):

@@ -80,6 +80,11 @@ def test_files_as_people_save_them(load, form):
     assert_same(load(SAVED_OTHERWISE[form]), load(CLEAN))
 
 
+@pytest.mark.parametrize("label", ["Summe", ""])
+def test_a_row_of_totals_is_known_by_its_sum(load, label):
+    assert_same(load(CLEAN + f"{label},382.5,40875,\n", "mass"), load(CLEAN, "mass"))
+
+
 def test_a_path_is_no_pattern(load, tmp_path):
     expected = load(CLEAN, name="year=1/t1.csv")
     assert_same(load(CLEAN, name="year=1/t[1]*.CSV"), expected)
@@ -191,6 +196,12 @@ def test_prediction_repeats_the_encoding(load, tmp_path):
     (tmp_path / "new.csv").write_text("5,mass,length\n1,2,3\n")
     with pytest.raises(ValueError, match="no column 'colour'"):
         load_inputs(tmp_path / "new.csv", like)
+
+
+def test_rows_of_a_single_column_are_counted_from_below_the_header(load, tmp_path):
+    like = load(CLEAN, drop=["length", "mass"]).encoding
+    (tmp_path / "new.csv").write_text("A title\ncolour\nred\ngreen\n")
+    assert [row for _, row in load_inputs(tmp_path / "new.csv", like)[1]] == [1, 2]
 
 
 def test_kaggles_mnist_layout(load):
