@@ -95,7 +95,7 @@ def folds(stage: Stage, count: int, seed: int) -> list[tuple[Stage, Stage]]:
             "batch last and no map or filter. Put preprocessing and augmentation in the model."
         )
     if stage.count(Lanes):
-        raise ValueError("Folds would break the order of these lanes. Cut the tokens into parts, and make lanes of each.")
+        raise ValueError("Folds would break the order of these lanes. Cut the tokens, and make lanes of each part.")
     examples, length = stage.parent, stage.parent.cardinality
     _refuse_leaks(examples, length)
     if not isinstance(length, int) or not 2 <= count <= length:

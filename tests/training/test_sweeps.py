@@ -80,11 +80,11 @@ def test_each_run_stops_early_at_its_own_best_state():
 
 
 def test_a_run_that_diverges_is_marked_and_the_others_go_on():
-    runs = sweep(regression, BATCHES, {"rate": [1e3, 0.1, 0.01, 0.02]}, epochs=4)
-    assert [bool(run.diverged) for run in runs] == [True, False, False, False]
+    runs = sweep(regression, BATCHES, {"rate": [1e3, 0.1, 0.01, 0.02, 0.1]}, epochs=4)
+    assert [bool(run.diverged) for run in runs] == [True, False, False, False, False]
     assert_like_fit(runs[:2], regression, epochs=4)
     assert runs.best().settings == {"rate": 0.1}
-    assert [row["diverged"] for row in runs.table()] == [1, 0, 0, 0]
+    assert [(row["runs"], row["diverged"]) for row in runs.table()] == [(1, 1), (1, 0), (1, 0), (1, 0)]
 
 
 @pytest.mark.slow
@@ -300,6 +300,7 @@ t.assert_like_fit(runs[::3], t.regression, validation=t.HELD)
         (BATCHES.map(lambda x, y: (x, y)), {"rate": [0.1]}, {"folds": 3}, "no map or filter"),
         (BATCHES.unbatch().repeat(2).batch(10), {"rate": [0.1]}, {"folds": 3}, "both sides"),
         (jn.Dataset.from_token_lanes(Y, 4, 2), {"rate": [0.1]}, {"folds": 3}, "order of these lanes"),
+        (BATCHES, {"rate": [0.1]}, {"validation": (X, Y)}, "validation must be a Dataset"),
         (BATCHES, {"rate": [0.1]}, {"folds": 1}, "from 2 to the 40"),
         (BATCHES, {"rate": [0.1]}, {"early_stopping": jn.EarlyStopping()}, "needs validation"),
         (BATCHES, {"speed": [0.1, 0.2]}, {}, "unexpected keyword argument 'speed'"),

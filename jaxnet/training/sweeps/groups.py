@@ -115,6 +115,10 @@ class GroupTrainer(Trainer):
     def _diverged(self, symptom: str, block: Block, index: int) -> Diverged:
         return Diverged(symptom)
 
+    def _rescued(self, error: BaseException, *, save: bool = True) -> BaseException:
+        self._save(last=True)  # A stack is of no use to the caller, so the error gets no `state`.
+        return error
+
     def _set_aside(self, block: Block, index: int) -> None:
         """End the runs that the next step breaks. Copies of a sound one take their rows."""
         run, before = self.run, self.run.state

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxnet.batches import bytes_in, shapes_of
 from jaxnet.devices.target import usable_cores
+from jaxnet.engine.feed import Feed
 from jaxnet.programs.adapting import bytes_computed, suits_a_loop
 from jaxnet.programs.tracing import Trace, trace
 from jaxnet.training.sweeps.folder import SweepFolder
@@ -40,7 +41,8 @@ def plan(
 ) -> tuple[list[Group], list[Site]]:
     """Return the groups that a checkpoint holds, then groups of the other trials, and the seats to train them at."""
     site, feed = sites[0], sites[0].feed(data.batches)
-    held = next((site.feed(each).first_batch(0) for each in data.held.values()), None)
+    feeds = (Feed(each, site.placement, resident=False, name="validation") for each in data.held.values())
+    held = next((each.first_batch(0) for each in feeds), None)
     start = cache(lambda trial: shapes_of(builder.start(trial, feed, site.placement)[1]))
 
     @cache

@@ -90,7 +90,11 @@ class Runs(Sequence[SweepRun]):
 
     def by_setting(self) -> list["Runs"]:
         """Return the seeds and folds of each setting."""
-        return [Runs(runs, self._early_stopping) for runs in grouped(self, lambda run: run.but_for(["seed"]))]
+        return [Runs(runs, self._early_stopping) for runs in self._alike("seed")]
+
+    def _alike(self, *but_for: str) -> list[list[SweepRun]]:
+        # A setting that was drawn twice is one run, and must not count as two that agree.
+        return grouped(dict.fromkeys(self), lambda run: run.but_for(but_for))
 
     def best(self, by: str | None = None, mode: Mode = None) -> SweepRun:
         """Return the first of `top`."""
@@ -110,7 +114,7 @@ class Runs(Sequence[SweepRun]):
         if lacking := [run for run in sound if judge.monitor not in run.history]:
             raise ValueError(f"The runs have no {judge.monitor!r}. They have {', '.join(lacking[0].history)}.")
         ranked = []
-        for folds in grouped(self, lambda run: run.but_for([])):
+        for folds in self._alike():
             scores = [math.nan if run.diverged else judge.badness(run.scores) for run in folds]
             if not math.isnan(mean := sum(scores) / len(scores)):
                 ranked += [(mean, score, run) for score, run in zip(scores, folds, strict=True)]
