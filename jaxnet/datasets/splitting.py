@@ -70,7 +70,7 @@ def joined(groups: Groups, equal: Groups, notes: list[str]) -> Groups:
     links = coo_array((np.ones(count), (ids, ids[equal.keys])), shape=(count, count))
     keys = csgraph.connected_components(links, directed=False)[1][ids]
     what = f"{shared:,} examples repeat an input that occurs under another {groups.column!r}"
-    if groups.in_order or np.bincount(keys).max() > max(count / 5, 2 * np.bincount(ids).max()):
+    if groups.in_order or np.bincount(keys).max() > max(count / 5, 2 * int(np.bincount(ids).max())):
         notes.append(f"{what}, so held-out inputs may occur in training too.")
         return groups
     notes.append(f"{what}. Such groups stay on one side of the split.")

@@ -76,10 +76,11 @@ def _numbers_rows(name: str, values: np.ndarray) -> bool:
 
 
 def _counts_rows(values: np.ndarray) -> bool:
-    """Tell row numbers by their values, in any order: no measurement takes nearly each whole number just once."""
-    if len(values) < 10 or (values % 1 != 0).any() or np.ptp(values) > 1.25 * len(values) or are_years(values):
+    """Tell row numbers by their values: no measurement takes so many of the whole numbers in its range just once."""
+    if len(values) < 10 or (values % 1 != 0).any() or are_years(values):
         return False
-    return len(np.unique(values)) >= 0.95 * len(values)
+    in_order = len(values) >= 50 and ((np.diff(values) > 0).all() or (np.diff(values) < 0).all())  # as after a filter
+    return np.ptp(values) <= (5 if in_order else 1.25) * len(values) and len(np.unique(values)) >= 0.95 * len(values)
 
 
 def giveaways(cells: Cells, columns: list[Column], y: np.ndarray, rows: np.ndarray, regression: bool) -> list[str]:

@@ -133,6 +133,11 @@ def test_inputs_that_must_repeat_are_not_held_out_whole(save):
     assert "Only 12 different inputs" in data.notes[0]
 
 
+def test_a_counter_with_gaps_is_dropped(save):
+    data = jn.datasets.load(save("Order;x;y", [[3 * n + n % 2, n % 7 / 3, n // 30] for n in range(60)]), target="y")
+    assert data.encoding.shape == (1,) and "only count the rows: Order" in data.notes[0]
+
+
 def test_emptiness_is_a_feature(save):
     rows = [["" if n % 3 == 0 else n / 7, "" if n % 4 == 0 else "ab"[n % 2], 2.5 * (n % 3 == 0)] for n in range(120)]
     data = jn.datasets.load(save("x;kind;y", rows), target="y")
