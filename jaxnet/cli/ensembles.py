@@ -15,7 +15,7 @@ from jaxnet.nn.core.layer import Key
 from jaxnet.tree import PyTree
 
 MEMBERS = 8
-_PIECE_HEIGHT = 0.4  # beside the number itself, whose deviation is 1; more would fit the noise of a small table
+_PIECE_HEIGHT = 0.5  # beside the number itself, whose deviation is 1; more would fit the noise of a small table
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +61,7 @@ def ensemble(encoding: Encoding) -> Ensemble:
     quantiles = [
         (at, tuple(c["quantiles"])) for at, c in zip(places, encoding.columns, strict=False) if "quantiles" in c
     ]
-    hidden = [nn.Dense(128), jax.nn.relu, nn.Dropout(0.1)]
+    hidden = [nn.Dense(128), jax.nn.silu, nn.Dropout(0.15)]
     return Ensemble(
         nn.Sequential(Pieces(tuple(quantiles)), *hidden, *hidden, head=nn.Dense(encoding.outputs)), encoding.task
     )

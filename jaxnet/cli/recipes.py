@@ -26,7 +26,7 @@ class Recipe:
 
 
 _RECIPES = {
-    "ensemble": Recipe(128, 3e-3, 10, 2000, most_epochs=100),
+    "ensemble": Recipe(128, 3e-3, 10, 2000, weight_decay=0.3, most_epochs=100),
     "linear": Recipe(200, 5e-2, 5, 2000, weight_decay=0.0),
     "mlp": Recipe(200, 6e-3, 8, 2000),
     "lenet": Recipe(100, 6e-3, 6, 2000),
@@ -45,6 +45,7 @@ _TUNING = {  # of a published model, by the kind of data
 FORMAT = 2
 """Of new run folders. A run keeps its format, and is built and trained as runs of that format were."""
 _SGD_FACTOR = 15
+_WIDE = 256  # With more inputs than this, as text gives, an ensemble takes slower steps and fits in fewer.
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Settings:
             batch_size = min(recipe.batch_size, _batch_size_for(len(data.train)))
         batch_size = min(batch_size, len(data.train))
         if epochs is None:
-            epochs = round(recipe.steps / len(training_batches(data, batch_size)))
+            steps = recipe.steps * (min(1, _WIDE / _inputs(data.encoding)) if model == "ensemble" else 1)
+            epochs = round(steps / len(training_batches(data, batch_size)))
             epochs = min(max(epochs, recipe.least_epochs), recipe.most_epochs)
         return cls(model, epochs, batch_size, learning_rate, optimizer, seed, precision)
 
@@ -143,6 +145,10 @@ def trimmed(batches: Dataset) -> Dataset:
 
 def _recipe(model: str, encoding: Encoding) -> Recipe:
     return _RECIPES.get(model) or _TUNING[encoding.kind]
+
+
+def _inputs(encoding: Encoding) -> int:
+    return encoding.shape[0] + sum(len(column.get("quantiles", ())) for column in encoding.columns)
 
 
 def _body(params: dict[str, optax.Params]) -> dict[str, bool]:

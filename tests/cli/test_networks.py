@@ -10,7 +10,7 @@ from jaxnet.datasets import Encoding
 @pytest.mark.parametrize(
     ("kind", "shape", "default", "count"),
     [
-        ("table", (9,), "mlp", 2),
+        ("table", (9,), "ensemble", 3),
         ("arrays", (12, 12), "mlp", 5),
         ("images", (3, 3, 3), "mlp", 2),
         ("images", (4, 9, 1), "mlp", 4),

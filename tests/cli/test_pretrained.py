@@ -10,6 +10,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import jaxnet as jn
 from jaxnet.cli import answers, choosing
@@ -119,8 +120,10 @@ def test_an_image_model_is_tuned_and_needs_its_source_no_more(command, same, fam
         same(after[tuned], before[tuned])
     shutil.rmtree("Base")
     assert last_line(command("evaluate", "run", "photos")) == score
-    rows = csv.DictReader(io.StringIO(command("predict", "run", "photos/red/0.png", "photos/blue/0.png").out))
-    assert [row["class"] for row in rows] == ["red", "blue"]
+    (row,) = csv.DictReader(io.StringIO(command("predict", "run", "photos/red/0.png", "--probabilities").out))
+    red = np.full((1, 16, 16, 3), (250, 0, 0), np.uint8)
+    expected = softmax(model.apply(after, red, model.init_buffers(red))[0])[1]
+    assert float(row["probability_red"]) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow

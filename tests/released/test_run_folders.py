@@ -1,6 +1,7 @@
 """Run folders of format 1, on a table that is now read, encoded and split in other ways.
 
-`orders/region` is from `jaxnet train orders.csv --target region`, and `orders/release` from the flags below.
+`orders/region` is from `jaxnet train orders.csv --target region`, and `orders/release` from the flags below. `shades` is
+from `jaxnet train photos --model linear --size 2`, and its best epoch was not its last.
 """
 
 import json
@@ -8,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from jaxnet.cli import pictures
 
@@ -50,3 +52,20 @@ def test_other_flags_and_other_data_are_refused(command):
     assert "--seed is 0, not 1" in train(command, "release", "--seed", 1, fails=True).err
     Path("orders.csv").write_text(Path("orders.csv").read_text().replace("1_3", "1_4", 1))
     assert "its data is not" in train(command, "release", fails=True).err
+
+
+def write_photos():
+    for number in range(30):
+        Path("photos", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        colour = (number * 37 % 256, number * number % 256, number * 101 % 256)
+        Image.new("RGB", (64 + number, 64), colour).save(f"photos/{'ab'[number % 2]}/{number}.png")
+
+
+def test_a_run_on_photographs_keeps_its_model_its_size_and_its_last_weights(command):
+    write_photos()
+    shutil.copytree(Path(__file__).parent / "shades", "shades")
+    loss = f"test_loss {stored('shades', 'metrics.json')['test_loss']:.4f}"
+    out = command("train", "photos", "--out", "shades").out
+    assert "Resuming" in out and loss in out and "Download" not in out
+    assert loss in command("evaluate", "shades", "photos").out
+    assert len(command("predict", "shades", "photos").out.splitlines()) == 31
