@@ -1,10 +1,11 @@
 """Time a sweep of 32 runs beside PyTorch, one run after another and under torch.vmap, on the CPU and taking turns.
 
-python experiments/benchmarks/sweep.py [tiny mlp cnn] [--rounds 3]
+python experiments/benchmarks/sweep.py [tiny mlp thin cnn] [--rounds 3]
 
 The runs are 8 learning rates times 4 seeds, with Adam at batch 64. All contenders start from the same weights and read
-the same batches. jaxnet's time is that of a whole call of `jn.sweep`, which also builds and traces. PyTorch's is that
-of its first steps alone, since it has no such cost to spread.
+the same batches. jaxnet's time is that of a whole call of `jn.sweep`, which also builds and traces, but finds its
+programs compiled by the first call, whose time is shown too. PyTorch's is that of its first steps alone, since it has
+no such cost to spread.
 """
 
 import argparse
@@ -34,8 +35,8 @@ def dense(weights: Weights, x: torch.Tensor) -> torch.Tensor:
 
 def convolved(weights: Weights, x: torch.Tensor) -> torch.Tensor:
     x = x.permute(0, 3, 1, 2)  # channels-last in memory
-    for at in (0, 2):
-        x = functional.max_pool2d(functional.conv2d(x, *weights[at : at + 2], padding=1).relu_(), 2)
+    for at in (0, 2):  # Pooling first gives the same, and leaves a quarter of the values for the ReLU.
+        x = functional.max_pool2d(functional.conv2d(x, *weights[at : at + 2], padding=1), 2).relu_()
     return functional.linear(x.permute(0, 2, 3, 1).flatten(1), *weights[4:])
 
 
@@ -61,7 +62,8 @@ def cnn(*channels: int) -> nn.Layer:
 WORKLOADS = {
     "tiny": Workload("64-64-10", mlp(64), dense, (64,), 6566, 100, (10, 4)),
     "mlp": Workload("784-128-10", mlp(128), dense, (784,), 938, 60, (2, 2)),
-    "cnn": Workload("conv 16, 32", cnn(16, 32), convolved, (28, 28, 1), 100, 5, (2, 2)),
+    "thin": Workload("conv 8, 16", cnn(8, 16), convolved, (28, 28, 1), 100, 5, (2, 2)),
+    "cnn": Workload("conv 16, 32", cnn(16, 32), convolved, (28, 28, 1), 80, 5, (2, 2)),
 }
 
 
@@ -108,14 +110,20 @@ def one_by_one(
 def under_vmap(
     workload: Workload, starts: list[Weights], x: torch.Tensor, y: torch.Tensor, order: torch.Tensor
 ) -> list[float]:
-    stacks = [torch.stack(column).requires_grad_() for column in zip(*starts * len(RATES), strict=True)]
+    # Kernels lie in memory as their gradients come out. Fused Adam assumes so, and a copy at each step is slow.
+    orders = [{1: [0], 2: [1, 0], 4: [0, 2, 3, 1]}[weight.ndim] for weight in starts[0]]
+    columns = zip(*(map(torch.permute, start, orders) for start in starts * len(RATES)), strict=True)
+    stacks = [torch.stack(column).contiguous().requires_grad_() for column in columns]
+    back = [np.argsort(axes).tolist() for axes in orders]
     # A group of parameters has one rate, so each rate gets views of its seeds' rows.
     views = [stack.detach().split(SEEDS) for stack in stacks]
     groups = [{"params": list(own), "lr": rate} for rate, own in zip(RATES, zip(*views, strict=True), strict=True)]
     optimizer, total = torch.optim.Adam(groups, fused=True), torch.zeros(len(RATES) * SEEDS)
-    losses_of = torch.vmap(
-        lambda weights, x, y: functional.cross_entropy(workload.forward(weights, x), y), (0, None, None)
-    )
+
+    @partial(torch.vmap, in_dims=(0, None, None))
+    def losses_of(stored: Weights, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(workload.forward(list(map(torch.permute, stored, back)), x), y)
+
     for rows in order:
         losses = losses_of(stacks, x.index_select(0, rows), y.index_select(0, rows))
         for parts, grad in zip(views, torch.autograd.grad(losses.sum(), stacks), strict=True):
@@ -138,17 +146,14 @@ def race(workload: Workload, rounds: int) -> None:
     x += 0.2 * rng.standard_normal((10, *workload.example), "f4")[y]
     batches = jn.Dataset.from_arrays((x, y)).shuffle(seed=0).batch(BATCH)
     order = np.concatenate(list(batches.row_blocks(0)))[: workload.peers_steps]
-    starts, tensors = (
-        [first_weights(workload, x[:1], seed) for seed in range(SEEDS)],
-        map(torch.from_numpy, (x, y, order)),
-    )
-    arguments = workload, starts, *tensors
-    peers = [partial(train, *arguments) for train in (one_by_one, under_vmap)]
+    starts = [first_weights(workload, x[:1], seed) for seed in range(SEEDS)]
+    tensors = [torch.from_numpy(array) for array in (x, y, order)]
+    peers = [partial(train, workload, starts, *tensors) for train in (one_by_one, under_vmap)]
     sweep = partial(with_jaxnet, workload, x[:1], batches)
 
     first_call, losses = timed(partial(sweep, workload.peers_steps))  # This round compiles and warms up.
     for peer in peers:
-        np.testing.assert_allclose(peer(), losses, rtol=1e-2, err_msg="The contenders' losses differ.")
+        np.testing.assert_allclose(peer(), losses, rtol=1e-3, err_msg="The contenders' losses differ.")
     seconds = np.median(
         [[timed(train)[0] for train in (partial(sweep, workload.steps), *peers)] for _ in range(rounds)], 0
     )
