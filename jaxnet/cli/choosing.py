@@ -49,7 +49,7 @@ def _photo_model() -> tuple[str | None, dict[str, Any] | None]:
     return PHOTO_MODEL, config
 
 
-def _data_for(name: str, reads: pretrained.Reads, config: dict[str, Any], source: str, reading: dict[str, Any]) -> Data:
+def _data_for(name: str, reads: str, config: dict[str, Any], source: str, reading: dict[str, Any]) -> Data:
     if reads == "answers":
         if unfit := [flag for flag in ("task", "size", "split_by", "header") if reading[flag] is not None]:
             raise ValueError(f"--{unfit[0].replace('_', '-')} is not for a language model such as {name}.")

@@ -11,7 +11,7 @@ from jaxnet import nn
 from jaxnet.datasets import Encoding
 from jaxnet.datasets.tables.features import width_of
 from jaxnet.dtypes import Task
-from jaxnet.nn.core.layer import Key
+from jaxnet.nn.core.layer import Key, LayerLike
 from jaxnet.tree import PyTree
 
 MEMBERS = 8
@@ -61,7 +61,7 @@ def ensemble(encoding: Encoding) -> Ensemble:
     quantiles = [
         (at, tuple(c["quantiles"])) for at, c in zip(places, encoding.columns, strict=False) if "quantiles" in c
     ]
-    hidden = [nn.Dense(128), jax.nn.silu, nn.Dropout(0.15)]
+    hidden: list[LayerLike] = [nn.Dense(128), jax.nn.silu, nn.Dropout(0.15)]
     return Ensemble(
         nn.Sequential(Pieces(tuple(quantiles)), *hidden, *hidden, head=nn.Dense(encoding.outputs)), encoding.task
     )

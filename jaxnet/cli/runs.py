@@ -25,8 +25,8 @@ from jaxnet.tree import PyTree, pick
 VALIDATION = 0.1
 CONFIG, MODEL, METRICS, CHECKPOINTS = "config.json", "model.safetensors", "metrics.json", "checkpoints"
 PRETRAINED = "pretrained"
-_RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", f"{PRETRAINED}/*")
-_RESULTS += ("curves.png", "confusion.png", "mistakes.png")
+_PICTURES = ("curves.png", "confusion.png", "mistakes.png")
+_RESULTS = (CONFIG, METRICS, "*.safetensors", f"{CHECKPOINTS}/[!.]*", f"{PRETRAINED}/*", *_PICTURES)
 
 
 @dataclass(frozen=True)

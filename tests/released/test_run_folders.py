@@ -1,7 +1,7 @@
 """Run folders of format 1, on a table that is now read, encoded and split in other ways.
 
-`orders/region` is from `jaxnet train orders.csv --target region`, and `orders/release` from the flags below. `shades` is
-from `jaxnet train photos --model linear --size 2`, and its best epoch was not its last.
+`orders/region` is from `jaxnet train orders.csv --target region`, and `orders/release` from the flags below.
+`shades` is from `jaxnet train photos --model linear --size 2`, and its best epoch was not its last.
 """
 
 import json
