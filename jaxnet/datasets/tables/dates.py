@@ -32,7 +32,13 @@ def find_order(cells: Cells, at: int) -> str | None:
         return None if np.isinf(cells.parsed(at, _moment, "day first")).any() else "either"
     filled = cells.text(at)[cells.filled(at)]
     sample = filled[:: len(filled) // 50 + 1]
-    return _order(cells, at) if sum(map(is_date, sample)) > 0.8 * len(sample) else None
+    if sum(map(is_date, sample)) <= 0.8 * len(sample):
+        return None
+    short = [found.groups() for cell in sample if (found := re.match(r"(\d\d)([-/.])\d\d\2(\d\d)\b", cell))]
+    # Days vary more than years do, so 24-01-05, 24-01-06 and so on may well be in 2024.
+    if len({first for first, *_ in short}) < len({last for *_, last in short if last <= "31"}):
+        cells.refuse(at, cells.filled(at), "whose year is unclear. Write dates like 2024-01-31.")
+    return _order(cells, at)
 
 
 def read_days(cells: Cells, at: int, order: str) -> np.ndarray:

@@ -75,7 +75,12 @@ def test_the_order_of_day_and_month_is_never_guessed(save):
 @pytest.mark.parametrize("cell", ["31/01/55", "31.01.55", "24-01-30"])
 def test_a_year_of_two_digits_is_never_guessed(save, cell):
     with pytest.raises(ValueError, match=f"'{cell}' in data row 21, whose year is unclear"):
-        jn.datasets.load(save("when;y", [*([f"24-01-{n + 1:02}", n / 7] for n in range(20)), [cell, 1]]), target="y")
+        jn.datasets.load(save("when;y", [*([f"{n + 1:02}-01-24", n / 7] for n in range(20)), [cell, 1]]), target="y")
+
+
+def test_a_short_year_that_may_come_first_is_refused(save):
+    with pytest.raises(ValueError, match="'24-01-01' in data row 1, whose year is unclear"):
+        jn.datasets.load(save("when;y", [[f"24-01-{n + 1:02}", n / 7] for n in range(20)]), target="y")
 
 
 def test_percentages_and_fractions_are_not_mixed(save):
