@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxnet.programs.adapting import rewritten
 from jaxnet.programs.outlines import value_of
 
 type Describe = Callable[[Any], str]
@@ -26,6 +28,16 @@ def digest_of(jaxpr: core.Jaxpr, wanted: Sequence[bool], describe: Describe) -> 
     """
     needed, _ = partial_eval.dce_jaxpr(jaxpr.replace(consts=None), list(wanted), instantiate=True)
     return _hashed(_formulas(needed, [*map(value_of, jaxpr.consts), *_unknowns(jaxpr)], describe))
+
+
+def rounded(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Round literals to their dtypes. One that was a Python float keeps digits which the program never sees."""
+
+    def atom(given: Any) -> Any:
+        is_float = isinstance(given, core.Literal) and isinstance(given.val, float)
+        return core.Literal(np.asarray(given.val, given.aval.dtype), given.aval) if is_float else given
+
+    return rewritten(jaxpr, lambda equation: equation.replace(invars=list(map(atom, equation.invars))))
 
 
 def _unknowns(jaxpr: core.Jaxpr) -> list[str]:

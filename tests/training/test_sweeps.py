@@ -133,6 +133,10 @@ def by_type(key, rate):
     return regression(key, rate if isinstance(rate, float) else 0.0)
 
 
+def scheduled(key, rate, b1):
+    return *regression(key, rate)[:2], optax.adam(optax.cosine_decay_schedule(rate, 3), b1)
+
+
 def by_exact_type(key, rate):
     return regression(key, rate if type(rate) is float else 0.0)
 
@@ -169,6 +173,7 @@ def closing_over_the_key(key, rate):
         (regression, {"rate": np.array([0.01, 0.1]), "decay": [0.0, 0.5]}, 1),
         (closing_over_the_key, {"rate": [0.01, 0.1]}, 1),
         (by_type, {"rate": [0.01, 0.1]}, 2),
+        (scheduled, {"rate": [0.01, 0.1], "b1": [0.9, 0.95]}, 1),
         (by_exact_type, {"rate": [0.01, 0.1]}, 2),
         (by_branch, {"rate": [0.01, 0.1], "decay": [0.5, 0.0]}, 3),
         (by_sign, [{"rate": 0.1, "decay": 0.0}, {"rate": 0.0, "decay": 0.5}], 2),

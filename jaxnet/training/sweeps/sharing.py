@@ -12,7 +12,7 @@ import numpy as np
 from jaxnet.devices.placement import Placement
 from jaxnet.engine.feed import Feed
 from jaxnet.engine.state import TrainState, weights_of
-from jaxnet.programs.digests import digest_of
+from jaxnet.programs.digests import digest_of, rounded
 from jaxnet.programs.tracing import Trace
 from jaxnet.training.fitting import first_run
 from jaxnet.training.objective import Metrics
@@ -123,7 +123,7 @@ def serves(recipe: Recipe, trials: list[Trial], traced: Tracing) -> bool:
 
     def formula(values: dict[str, Any]) -> str:
         example = replace(recipe.example, settings=recipe.example.settings | values)
-        jaxpr = traced(Recipe(recipe.builder, example, ())).jaxpr
+        jaxpr = rounded(traced(Recipe(recipe.builder, example, ())).jaxpr)
         return digest_of(jaxpr, [True] * len(jaxpr.outvars), lambda callback: "")
 
     try:
