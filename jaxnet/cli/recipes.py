@@ -96,6 +96,8 @@ class Settings:
         recipe = _recipe(model, data.encoding)
         if learning_rate is None:
             learning_rate = recipe.learning_rate * (_SGD_FACTOR if optimizer == "sgd" else 1)
+            if model == "ensemble" and any(column.get("terms") for column in data.encoding.columns):
+                learning_rate /= 3  # or the words of the training texts are learnt by heart within two epochs
         if not 0 < learning_rate < math.inf:
             raise ValueError(f"--learning-rate must be a number above 0, but got {learning_rate}.")
         if batch_size is None:

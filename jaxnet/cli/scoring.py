@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,11 @@ _VALUES_PER_BATCH = 2**17
 _MOST_CLASSES = 20
 
 
-def objective(model: jn.nn.Layer, encoding: Encoding) -> jn.Objective:
+def objective(model: jn.nn.Layer, encoding: Encoding, smoothing: float = 0.0) -> jn.Objective:
     """Score classes by accuracy, and quantities by their root mean squared error in the target's own units."""
     if encoding.task == "multiclass":
-        return jn.supervised(model, jn.losses.cross_entropy, {"accuracy": jn.metrics.accuracy})
+        loss = partial(jn.losses.cross_entropy, smoothing=smoothing) if smoothing else jn.losses.cross_entropy
+        return jn.supervised(model, loss, {"accuracy": jn.metrics.accuracy})
     if encoding.task == "binary":
         return jn.supervised(model, jn.losses.binary_cross_entropy, {"accuracy": jn.metrics.binary_accuracy})
 

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from jaxnet.tree import PyTree
 
 # No run ends early, since a falling rate often brings its best state last.
 _KEEP_THE_BEST = jn.EarlyStopping(patience=10**9)
+# Without it a classifier grows too sure as it converges, and the lowest validation loss marks a half-trained one.
+_SMOOTHING = 0.02
 
 
 def train(
@@ -53,7 +56,7 @@ def train(
             if isinstance(start.model, Ensemble):
                 weights, history, epochs = _sweep(start.model.member, optimizer, data, settings.seed, options)
             else:
-                weights, history, epochs = _fit(start, optimizer, data, options | {"seed": settings.seed, "fsdp": fsdp})
+                weights, history, epochs = _fit(start, optimizer, data, settings, options | {"fsdp": fsdp})
         facts = {"kept_epochs": epochs, "train_seconds": time.perf_counter() - began, "history": history}
         if settings.format > 1:
             say(f"Kept the weights with the best val_loss, of epoch{'s' * (len(epochs) > 1)} {str(epochs)[1:-1]}.")
@@ -70,12 +73,27 @@ def train(
             largest_on_any_host(0)  # no host ends well before the first has written
 
 
-def _fit(start: Start, optimizer: Any, data: Data, options: dict[str, Any]) -> tuple[PyTree, jn.History, list[int]]:
+def _fit(
+    start: Start, optimizer: Any, data: Data, settings: Settings, options: dict[str, Any]
+) -> tuple[PyTree, jn.History, list[int]]:
     objective = scoring.objective(start.model, data.encoding)
-    objective = jn.augmented(objective, start.augmentation) if start.augmentation else objective
-    state, history = jn.fit(objective, start.params, optimizer, buffers=start.buffers, freeze=start.frozen, **options)
+    is_from_scratch = settings.format > 1 and not settings.published
+    if is_from_scratch and data.task == "multiclass" and data.encoding.kind in ("images", "arrays"):
+        objective = _in_training(scoring.objective(start.model, data.encoding, _SMOOTHING), objective)
+    if start.augmentation:
+        objective = jn.augmented(objective, start.augmentation)
+    state, history = jn.fit(
+        objective, start.params, optimizer, buffers=start.buffers, freeze=start.frozen, seed=settings.seed, **options
+    )
     epoch = int(state.step) // len(options["batches"])
     return {"params": state.params, "buffers": state.buffers}, history, [epoch]
+
+
+def _in_training(one: jn.Objective, otherwise: jn.Objective) -> jn.Objective:
+    def fn(params: PyTree, buffers: PyTree, batch: PyTree, key: jax.Array, train: bool) -> Any:
+        return (one if train else otherwise)(params, buffers, batch, key, train)
+
+    return replace(otherwise, fn=fn)
 
 
 def _sweep(

@@ -34,8 +34,8 @@ def test_an_ensemble_gives_the_mean_of_its_members(task, width):
 @pytest.mark.parametrize("model", ["ensemble", "mlp"])
 def test_the_best_state_is_kept_and_a_run_goes_on(command, no_pictures, model):
     rng = np.random.default_rng(0)
-    rows = [",".join([*map(str, rng.normal(size=8).round(3)), rng.choice(["a", "b"])]) for _ in range(300)]
-    Path("noise.csv").write_text("\n".join(["q,r,s,t,u,v,w,x,y", *rows]))
+    rows = [",".join([*map(str, rng.normal(size=20).round(3)), rng.choice(["a", "b"])]) for _ in range(600)]
+    Path("noise.csv").write_text("\n".join([",".join("abcdefghijklmnopqrsty"), *rows]))
     flags = ["train", "noise.csv", "--target", "y", "--model", model, "--learning-rate", 0.01, "--out", "run"]
     out = command(*flags, "--epochs", 30).out
     scores = json.loads(Path("run/metrics.json").read_text())
@@ -44,7 +44,7 @@ def test_the_best_state_is_kept_and_a_run_goes_on(command, no_pictures, model):
     # An ensemble's loss is at most the mean of its members', which the history holds.
     assert log_loss(y, expit(run.model.apply(run.params, x))) <= min(losses) + 1e-4 < losses[-1] - 0.05
     assert command("evaluate", "run", "noise.csv").out.splitlines()[-3:] == out.splitlines()[-3:]
-    assert len(command("predict", "run", "noise.csv").out.splitlines()) == 301
+    assert len(command("predict", "run", "noise.csv").out.splitlines()) == 601
     assert "Resuming" in command(*flags, "--epochs", 32).out
     longer = json.loads(Path("run/metrics.json").read_text())
     assert longer["history"]["loss"][:-2] == scores["history"]["loss"]

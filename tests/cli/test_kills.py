@@ -90,3 +90,29 @@ def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypat
         assert not (folder / "model.safetensors").exists()
     assert finish(folder) == expected
     assert not unfinished(folder)
+
+
+@pytest.mark.slow
+def test_a_stopped_ensemble_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    processes = multiprocessing.get_context("forkserver")
+    (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{n / 7},{np.sin(n / 9)}\n" for n in range(100)))
+
+    def start(out, *flags):
+        flags = ["--target", "y", "--epochs", "15", "--device", "cpu", "--out", str(tmp_path / out), *flags]
+        process = processes.Process(target=main, args=(["train", str(tmp_path / "t.csv"), *flags],), daemon=True)
+        process.start()
+        return process
+
+    def saves():
+        return set(tmp_path.glob("killed/checkpoints/*/step-*.safetensors"))
+
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        before, process = saves(), start("killed", "--save-every", "0")
+        wait_for(lambda before=before: saves() - before, process)
+        os.kill(process.pid, number)
+        process.join(PATIENCE)
+        assert not (tmp_path / "killed/model.safetensors").exists()
+    for out in ("killed", "unbroken"):
+        start(out).join(PATIENCE)
+    assert len({(tmp_path / out / "model.safetensors").read_bytes() for out in ("killed", "unbroken")}) == 1

@@ -105,7 +105,7 @@ def test_records_are_split_by_their_prompts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "kept", "tuned"), [("ResNet", "stage_1", "stage_2"), ("Dinov2", "positions", "block_0")]
+    ("family", "kept", "tuned"), [("ResNet", "stage_1", "stage_2"), ("Dinov2", "embed", "block_0")]
 )
 def test_an_image_model_is_tuned_and_needs_its_source_no_more(command, same, family, kept, tuned):
     photos(side=8)
