@@ -28,7 +28,8 @@ def stored(x: Array, zero: Array | int = 0) -> Array:
 
 def compiler_options(largest_array: int, devices: int) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # XLA uses half of AVX-512's width unless asked.
-    if largest_array <= REUSED_BYTES:  # XLA prints warnings about an array that fits no block.
+    # XLA prints warnings about an array that fits no block, and cannot store a program that has several blocks.
+    if largest_array <= REUSED_BYTES and not jax.config.values["jax_compilation_cache_dir"]:
         options["xla_multiheap_size_constraint_per_heap"] = REUSED_BYTES
     if target().crowded:  # Sharing a loop or a product out among threads would only cost.
         options |= {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_experimental_ynn_fusion_type": ""}
