@@ -34,11 +34,13 @@ def load_answers(
         checksum = f"{zlib.crc32(json.dumps([prompt, records], sort_keys=True).encode()):08x}"
         rows, notes = {"train": np.arange(0), "test": np.arange(len(records))}, list[str]()
         if like is None or like.checksum == checksum:
-            asked = [json.dumps(record.get(prompt) or record["messages"][:-1], sort_keys=True) for record in records]
-            groups = splitting.Groups(np.unique(np.array(asked, object), return_inverse=True)[1])
+            groups = splitting.Groups(np.unique(_openings(records, prompt, answer), return_inverse=True)[1])
             rows = splitting.split(groups, None, {"test": TEXT_TEST_FRACTION, "validation": validation}, seed=0)
             counts = ", ".join(f"{len(chosen):,} {part}" for part, chosen in rows.items())
             notes.append(f"The records are {counts}. They are packed into rows of {width} tokens.")
+        read = [(prompt, answer) if answer in record else ("messages", "tools") for record in records]
+        if unread := {name for record, own in zip(records, read, strict=True) for name in record if name not in own}:
+            notes.append(f"The model does not see the fields {listed(sorted(unread))}.")
     parts = {
         part: answers([records[at] for at in chosen], tokenize, fields=(prompt, answer), max_length=width, pack=True)
         for part, chosen in rows.items()
@@ -54,6 +56,15 @@ def load_answers(
 
 def _rows(examples: Any) -> Any:
     return next(iter(examples.batch(len(examples))))
+
+
+def _openings(records: list[Any], prompt: str, answer: str) -> np.ndarray:
+    """Return what each record asks. A chat that continues another holds its answer, and so counts as that one."""
+    chats = [record[prompt] if answer in record else record["messages"][:-1] for record in records]
+    chats = [chat if isinstance(chat, list) else [{"role": "user", "content": chat}] for chat in chats]
+    starts = [[json.dumps(chat[:end], sort_keys=True) for end in range(1, len(chat) + 1)] or [""] for chat in chats]
+    whole = {own[-1] for own in starts}
+    return np.array([next(start for start in own if start in whole) for own in starts], object)
 
 
 def _fields(records: list[Any], target: str | None, drop: tuple[str, ...]) -> tuple[str, str]:

@@ -61,4 +61,11 @@ def _data_for(name: str, reads: str, config: dict[str, Any], source: str, readin
     if data.encoding.kind != reads:
         wanted = "images" if reads == "images" else "a table with a column of text and a --target"
         raise ValueError(f"--model {name} learns from {wanted}, but {source} holds {data.encoding.kind}.")
-    return pretrained.tokenized(data, models.tokenizer(name)) if reads == "table" else data
+    if reads == "images":
+        return data
+    texts = pretrained.text_columns(data.encoding)
+    if unread := [column["name"] for column in data.encoding.columns if column["name"] not in texts]:
+        # Rows that differ only there are equal to the model, and must stay on one side of the split.
+        reading = reading | {"drop": [*reading["drop"], *unread]}
+        data = load(source, **reading, validation=runs.VALIDATION)
+    return pretrained.tokenized(data, models.tokenizer(name))

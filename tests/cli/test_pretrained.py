@@ -20,7 +20,7 @@ READING = {"target": None, "task": None, "size": None, "drop": [], "split_by": N
 FLAGS = dict.fromkeys(["model", "epochs", "batch_size", "learning_rate"])
 FLAGS |= {"optimizer": "adamw", "seed": 0, "precision": "float32"}
 
-pytestmark = pytest.mark.usefixtures("no_pictures", "command")
+pytestmark = pytest.mark.usefixtures("no_pictures", "command", "in_haste")
 
 
 @pytest.fixture(autouse=True)
@@ -98,9 +98,26 @@ def test_records_are_split_by_their_prompts():
     data = answers.load_answers("r.jsonl", tokenize, 0.1, "a", ("n",))
     said = [set(tokenize.decode(tokens).split("<end>")[:-1]) for tokens in data.arrays.values()]
     assert sorted(answer for part in said for answer in part) == prompts
+    assert data.notes[-1] == "The model does not see the fields n."
     write_records("r.jsonl", [{"prompt": "a", "completion": "b"}] * 30 + [{"prompt": "a"}])
     with pytest.raises(ValueError, match="Line 31 .* no field 'completion'"):
         answers.load_answers("r.jsonl", tokenize, 0.1)
+
+
+def test_a_chat_stays_with_the_chats_that_continue_it():
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    other = {"messages": [{"role": "user", "content": "x"}, *turns[1:]]}
+    records = [{"messages": turns}, {"messages": turns[:2]}, {"prompt": "a", "answer": "y"}, other]
+    openings = answers._openings([*records, {"prompt": "", "answer": "y"}], "prompt", "answer")
+    assert len(set(openings[:3])) == 1 and len(set(openings)) == 3
+
+
+def test_rows_with_one_text_stay_on_one_side_for_an_encoder():
+    encoder()
+    rows = [f"{np.sin(n)},very good thing word{n % 100},{n % 100 % 2}\n" for n in range(300)]
+    Path("t.csv").write_text("price,review,liked\n" + "".join(rows))
+    data, _ = choosing.choose("t.csv", None, READING | {"target": "liked"}, FLAGS | {"model": "Base"})
+    assert sum(len(set(data.column("review", part))) for part in ("train", "validation", "test")) == 100
 
 
 @pytest.mark.slow
