@@ -47,6 +47,7 @@ def predict(folder: Path, files: list[Path], ids: list[str], every_class: bool, 
     for note in dict.fromkeys(notes):
         print(note, file=sys.stderr)
     writer = csv.writer(sys.stdout, lineterminator="\n")
+    ids = [f"input_{name}" if name in ("file", "row", *header) else name for name in ids]  # or one would hide another
     writer.writerow(["file", "row", *map(as_text, [*ids, *header])])
     places = (place for places in origins for place in places)
     writer.writerows([*place, *result] for place, result in zip(places, results, strict=True))

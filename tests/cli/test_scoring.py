@@ -10,7 +10,7 @@ from sklearn import dummy, metrics
 import jaxnet as jn
 from jaxnet.cli import scoring
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures("no_pictures", "in_haste")
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
@@ -49,3 +49,10 @@ def test_a_headerless_table_from_training_to_prediction(command):
     assert (first["1"], first["class"], second["1"], second["class"]) == ("007", "early", "'=1+1", "'@late")
     assert float(second["probability_@late"]) == pytest.approx(float(second["probability"]), abs=1e-4)
     assert float(second["probability_@late"]) + float(second["probability_early"]) == pytest.approx(1, abs=1e-5)
+
+
+def test_an_id_column_hides_no_column_of_the_output(command):
+    Path("new.csv").write_text("colour,length,class\nred,1,mine\n")
+    out = command("predict", Path(__file__).parent / "fixtures/run-format-1", "new.csv", "--id", "class").out
+    (row,) = csv.DictReader(io.StringIO(out))
+    assert (row["input_class"], row["class"]) == ("mine", "short")
