@@ -1,6 +1,7 @@
 """The default for tables: several small networks that train as one sweep, and answer together."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,9 @@ from jaxnet.dtypes import Task
 from jaxnet.nn.core.layer import Key, LayerLike
 from jaxnet.tree import PyTree
 
-MEMBERS = 8
+MEMBERS_PER_KIND = 4
+# Smooth members do best on a noisy target, and sharp ones on an exact one. Their mean is near the better on both.
+_KINDS: dict[str, tuple[LayerLike, ...]] = {"smooth": (jax.nn.silu, nn.Dropout(0.15)), "sharp": (jax.nn.relu,)}
 _PIECE_HEIGHT = 0.5  # beside the number itself, whose deviation is 1; more would fit the noise of a small table
 
 
@@ -37,16 +40,20 @@ class Pieces(nn.Layer):
 
 @dataclass(frozen=True, repr=False)
 class Ensemble(nn.Layer):
-    """The mean of its members' quantities, or the logits of their mean probabilities. Params are stacked."""
+    """The mean of its members' quantities, or the logits of their mean probabilities.
 
-    member: nn.Layer
+    Params hold the members of each kind, stacked, under its name.
+    """
+
+    kinds: tuple[tuple[str, nn.Layer], ...]
     task: Task
 
     def init(self, key: Key, x: Any) -> PyTree:
-        return jax.vmap(lambda key: self.member.init(key, x))(jax.random.split(key, MEMBERS))
+        keys = jax.random.split(key, MEMBERS_PER_KIND)
+        return {kind: jax.vmap(partial(member.init, x=x))(keys) for kind, member in self.kinds}
 
     def forward(self, params: PyTree, buffers: PyTree, x: Any, *, key: Key, train: bool) -> tuple[jax.Array, PyTree]:
-        outputs = jax.vmap(lambda own: self.member.apply(own, x))(params)
+        outputs = jnp.concatenate([jax.vmap(partial(member.apply, x=x))(params[kind]) for kind, member in self.kinds])
         if self.task == "regression":
             return outputs.mean(0), buffers
         if self.task == "multiclass":
@@ -61,7 +68,6 @@ def ensemble(encoding: Encoding) -> Ensemble:
     quantiles = [
         (at, tuple(c["quantiles"])) for at, c in zip(places, encoding.columns, strict=False) if "quantiles" in c
     ]
-    hidden: list[LayerLike] = [nn.Dense(128), jax.nn.silu, nn.Dropout(0.15)]
-    return Ensemble(
-        nn.Sequential(Pieces(tuple(quantiles)), *hidden, *hidden, head=nn.Dense(encoding.outputs)), encoding.task
-    )
+    pieces, dense, head = Pieces(tuple(quantiles)), nn.Dense(128), nn.Dense(encoding.outputs)
+    kinds = [(kind, nn.Sequential(pieces, dense, *after, dense, *after, head=head)) for kind, after in _KINDS.items()]
+    return Ensemble(tuple(kinds), encoding.task)

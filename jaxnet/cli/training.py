@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxnet as jn
 from jaxnet.cli import hardware, networks, pictures, pretrained, runs, scoring
-from jaxnet.cli.ensembles import MEMBERS, Ensemble
+from jaxnet.cli.ensembles import MEMBERS_PER_KIND, Ensemble
 from jaxnet.cli.hardware import say
 from jaxnet.cli.networks import Start
 from jaxnet.cli.recipes import Settings, training_batches
@@ -54,7 +54,7 @@ def train(
         }
         with _explaining_stops(folder):
             if isinstance(start.model, Ensemble):
-                weights, history, epochs = _sweep(start.model.member, optimizer, data, settings.seed, options)
+                weights, history, epochs = _sweep(dict(start.model.kinds), optimizer, data, settings.seed, options)
             else:
                 weights, history, epochs = _fit(start, optimizer, data, settings, options | {"fsdp": fsdp})
         facts = {"kept_epochs": epochs, "train_seconds": time.perf_counter() - began, "history": history}
@@ -97,17 +97,25 @@ def _in_training(one: jn.Objective, otherwise: jn.Objective) -> jn.Objective:
 
 
 def _sweep(
-    member: jn.nn.Layer, optimizer: Any, data: Data, seed: int, options: dict[str, Any]
+    kinds: dict[str, jn.nn.Layer], optimizer: Any, data: Data, seed: int, options: dict[str, Any]
 ) -> tuple[PyTree, jn.History, list[int]]:
     """Train an ensemble's members. The history is their mean."""
-    objective, x = scoring.objective(member, data.encoding), networks.example_input(data.encoding)
-    seeds = np.random.SeedSequence(seed).generate_state(MEMBERS) >> 1
+
+    def build(key: jax.Array, kind: str) -> tuple[jn.Objective, PyTree, Any]:
+        key = jax.random.fold_in(key, list(kinds).index(kind))  # The kinds share their seeds.
+        params = kinds[kind].init(key, networks.example_input(data.encoding))
+        return scoring.objective(kinds[kind], data.encoding), params, optimizer
+
+    seeds = np.random.SeedSequence(seed).generate_state(MEMBERS_PER_KIND) >> 1
     if any(options["checkpoint"].folder.glob("*/step-*")):
         say("Resuming.")
-    members = jn.sweep(lambda key: (objective, member.init(key, x), optimizer), seeds=seeds.tolist(), **options)
+    members = jn.sweep(build, settings={"kind": list(kinds)}, seeds=seeds.tolist(), **options)
     if causes := [run.diverged for run in members if run.diverged]:
         raise jn.Diverged(causes[0])
-    params = jax.tree.map(lambda *leaves: np.stack(leaves), *(run.state.params for run in members))
+    params = {
+        alike[0].settings["kind"]: jax.tree.map(lambda *leaves: np.stack(leaves), *(run.state.params for run in alike))
+        for alike in members.by_setting()
+    }
     first = members[0].history
     means = {name: np.mean([run.history[name] for run in members], axis=0).tolist() for name in first}
     history = jn.History(means | {"epoch": first["epoch"], "step": first["step"]})

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss
 
 import jaxnet as jn
 from jaxnet import nn
-from jaxnet.cli import ensembles, prediction, runs
+from jaxnet.cli import ensembles, prediction, runs, training
 
 
 def test_pieces_rise_between_quantiles_and_carry_a_trend_on():
@@ -24,7 +24,8 @@ def test_pieces_rise_between_quantiles_and_carry_a_trend_on():
 def test_an_ensemble_gives_the_mean_of_its_members(task, width):
     rng = np.random.default_rng(0)
     x, kernels = (rng.normal(size=shape).astype(np.float32) for shape in [(5, 2), (4, 2, width)])
-    found = np.asarray(ensembles.Ensemble(nn.Dense(width, bias=False), task).apply({"kernel": kernels}, x))
+    model = ensembles.Ensemble(tuple((kind, nn.Dense(width, bias=False)) for kind in "ab"), task)
+    found = np.asarray(model.apply({"a": {"kernel": kernels[:2]}, "b": {"kernel": kernels[2:]}}, x))
     each = {"regression": x @ kernels, "binary": expit(x @ kernels), "multiclass": softmax(x @ kernels, axis=-1)}[task]
     found = found if task == "regression" else prediction.probabilities(found)[:, -width:]
     np.testing.assert_allclose(found, each.mean(0), atol=1e-5)
@@ -32,7 +33,9 @@ def test_an_ensemble_gives_the_mean_of_its_members(task, width):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["ensemble", "mlp"])
-def test_the_best_state_is_kept_and_a_run_goes_on(command, no_pictures, model):
+def test_the_best_state_is_kept_and_a_run_goes_on(command, no_pictures, in_haste, monkeypatch, model):
+    for module in (ensembles, training):
+        monkeypatch.setattr(module, "MEMBERS_PER_KIND", 2)
     rng = np.random.default_rng(0)
     rows = [",".join([*map(str, rng.normal(size=20).round(3)), rng.choice(["a", "b"])]) for _ in range(600)]
     Path("noise.csv").write_text("\n".join([",".join("abcdefghijklmnopqrsty"), *rows]))

@@ -43,12 +43,18 @@ def saved_step(folder):
     return max((int(path.stem[5:]) for path in folder.glob("checkpoints/step-*.safetensors")), default=0)
 
 
-@pytest.mark.slow
-def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+@pytest.fixture
+def processes(tmp_path, monkeypatch):
+    """Each start is a process of its own, forked from one that has done the slow imports and nothing else."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    # Each start is a process of its own, forked from one that has done the slow imports and nothing else.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["pytest", "jaxnet.cli.training", "jaxnet.training.fitting"])
+    slow = ["jaxnet.cli.choosing", "jaxnet.cli.training", "jaxnet.training.sweeps.sweeping", "matplotlib.figure"]
+    processes.set_forkserver_preload(["pytest", *slow])
+    return processes
+
+
+@pytest.mark.slow
+def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, processes):
     rng, data = random.Random(0), np.random.default_rng(0)
     np.savez(tmp_path / "data.npz", x=data.integers(0, 256, (100, 8, 8), np.uint8), y=data.integers(0, 3, 100))
     folder = tmp_path / "killed"
@@ -93,9 +99,7 @@ def test_a_killed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_a_stopped_ensemble_ends_on_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    processes = multiprocessing.get_context("forkserver")
+def test_a_stopped_ensemble_ends_on_the_weights_of_an_unbroken_one(tmp_path, processes):
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{n / 7},{np.sin(n / 9)}\n" for n in range(100)))
 
     def start(out, *flags):

@@ -42,7 +42,7 @@ def test_penguins(command, real_data, no_pictures):
 @pytest.mark.slow
 def test_wine(command, real_data, no_pictures):
     table = real_data("tables/winequality-red.csv")
-    command("train", table, "--target", "quality", "--task", "regression", "--out", "run")
+    command("train", table, "--target", "quality", "--task", "regression", "--epochs", 10, "--out", "run")
     assert 0.5 < metrics("run")["test_rmse"] < 0.7  # the target's own standard deviation is 0.81
 
 
