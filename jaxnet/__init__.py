@@ -8,8 +8,8 @@ __lazy_modules__ = [
     "jaxnet.training.evaluation", "jaxnet.training.fitting", "jaxnet.training.objective", "jaxnet.training.step",
     "jaxnet.engine.weights", "jaxnet.targets", "jaxnet.training.calibrating", "jaxnet.training.predicting",
     "jaxnet.training.supervision", "jaxnet.training.augmenting", "jaxnet.nn.activations",
-    "jaxnet.training.sweeps.results", "jaxnet.training.sweeps.sweeping", "jaxnet.training.norms", "jaxnet.training.profiling",
-    "jaxnet.devices.sharding", "jaxnet.models.splitting", "jaxnet.engine.memory",
+    "jaxnet.training.sweeps.results", "jaxnet.training.sweeps.sweeping", "jaxnet.training.norms",
+    "jaxnet.training.profiling", "jaxnet.devices.sharding", "jaxnet.models.splitting", "jaxnet.engine.memory",
 ]  # fmt: skip
 
 from jaxnet import datasets, errors, landscapes, losses, metrics, models, nn, ops, plot, tree

@@ -117,8 +117,6 @@ def _use_compilation_cache() -> None:
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
                 _drop_unreadable_entries(folder)
-    # XLA cannot store a program whose temporaries lie in several blocks. That costs time, and the user can do nothing.
-    warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry.*Multiple temp buffer")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # by default, quick ones are not kept
 
