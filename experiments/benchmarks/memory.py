@@ -36,7 +36,8 @@ def jax_params(width: int, adapters: bool) -> dict[str, Any]:
     import jax.numpy as jnp
 
     shapes = {"kernel": (width, width)} | ({"lora_a": (width, RANK), "lora_b": (RANK, width)} if adapters else {})
-    return {f"dense_{n}": {name: jnp.full(shape, 1 / width) for name, shape in shapes.items()} for n in range(LAYERS)}
+    filled = partial(jnp.full, fill_value=1 / width, dtype="float32")
+    return {f"dense_{n}": {name: filled(shape) for name, shape in shapes.items()} for n in range(LAYERS)}
 
 
 def jax_loss(params: dict[str, Any], x: Any) -> Any:
