@@ -16,6 +16,7 @@ import optax
 
 import jaxnet as jn
 from jaxnet.checkpoints.folder import CheckpointFolder
+from jaxnet.training import in_place
 
 LAYERS, WIDTH = 12, 1024
 STATE_BYTES = (3 * LAYERS - 2) * WIDTH**2 * 4
@@ -62,6 +63,7 @@ def main():
     if len(sys.argv) > 3:
         jn.join_hosts(sys.argv[3], 2, int(sys.argv[4]))
     sys.addaudithook(stay_offline)
+    in_place.LARGE_BYTES = STATE_BYTES // 2  # This state stands in for a large one, which would take long to test.
     watch("save", found)
     watch("resume", found)
 
